@@ -1,15 +1,20 @@
 """Each backend from diagnosis to rollback, by the commands alone."""
 
+import inspect
 import os
 import re
 import shlex
+from pathlib import Path
 
 import faiss
 import numpy as np
 import pytest
+import typer
 
 import meanbit
+import meanbit.migrate
 from meanbit.adapters.faiss import read_index, write_index
+from meanbit.cli.commands import app
 from meanbit.core.exact import unit
 
 
@@ -64,6 +69,36 @@ def test_a_difference_exits_1_and_is_named(cli, vectors):
     write_index(index, "upgraded")
     assert "1199" in cli("verify", *store, *target, status=1).out
     assert cli("verify", *store, *target, "--json", status=1).json["ok"] is False
+
+
+@pytest.mark.parametrize(("changes", "rows"), [("carry", 100), ("discard", None)])
+def test_a_stopped_rollback_goes_on_as_its_message_says(cli, vectors, changes, rows):
+    store, target = make_faiss(vectors)
+    cli("migrate", *store, "--scores", "original", *target)
+    cli("cutover", *store)
+    index = read_index("upgraded")
+    index.remove_ids(np.arange(100, 1200))
+    write_index(index, "upgraded")
+    assert f"--changes {changes}" in cli("rollback", *store, status=1).err
+    assert "rolled back" in cli("rollback", *store, "--changes", changes).out
+    restored = Path("upgraded.restored.faiss")
+    assert (faiss.read_index(str(restored)).ntotal if restored.exists() else None) == rows
+
+
+def test_commands_and_functions_have_the_same_options():
+    for name, command in typer.main.get_command(app).commands.items():
+        if name != "demo":
+            function = getattr(meanbit.migrate, "evaluate" if name == "eval" else name)
+            keywords = inspect.signature(function).parameters.keys() - {"progress"}
+            assert {each.name for each in command.params} - {"as_json", "report"} == keywords
+
+
+def test_every_flag_that_a_message_names_exists():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for each in command.params for flag in each.opts}
+    sources = Path(meanbit.__file__).parent.rglob("*.py")
+    named = {flag for path in sources for flag in re.findall(r"--[a-z][a-z-]+", path.read_text())}
+    assert named - flags == {"--help", "--version"}
 
 
 def test_centring_prints_the_new_cutoff(cli, vectors):

@@ -1,5 +1,8 @@
 """The commands. Each is one call of a public function, imported when the command runs."""
 
+import functools
+import importlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -48,16 +51,44 @@ CodeBytes = Annotated[int | None, _option("N", "Bytes a vector for the allocated
 SpaceFile = Annotated[Path | None, _option("FILE", "A Space that was fitted in Python.")]
 Threshold = Annotated[float | None, _option("OLD", "A cut-off to translate for centred scores.")]
 MaxRate = Annotated[float | None, _option("N", "The most rows a second.")]
+Changes = Annotated[
+    str | None,
+    _option("carry|discard", "Carry the idle side's changes however many, or drop them."),
+]
 Report = Annotated[Path | None, _option("FILE.html", "Also write a page with charts.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 _SCORES = "original|centred"
 
 
-def _run(function: Any, *arguments: Any, **options: Any) -> NoReturn:
+def _run(function: Any, **options: Any) -> NoReturn:
     from meanbit.cli.running import run
 
-    run(function, *arguments, **options)
+    run(function, **options)
+
+
+def _command(declared: Callable[..., None]) -> None:
+    """A command's parameters are the keywords of the function of its name in `meanbit.migrate`."""
+    name = declared.__name__
+
+    @app.command("eval" if name == "evaluate" else name)
+    @functools.wraps(declared)
+    def forward(**options: Any) -> None:
+        given = {key: value for key, value in options.items() if value is not None}
+        _run(getattr(importlib.import_module("meanbit.migrate"), name), **given)
+
+
+def _projection(text: str) -> "Projection":
+    from meanbit.core.projection import Projection
+
+    kind: Any
+    kind, _, dim = text.partition(":")
+    try:
+        return Projection(kind, int(dim))
+    except ValueError:
+        raise typer.BadParameter(
+            f"{text!r}. Give pca, random or truncate, and a dimension, such as pca:128"
+        ) from None
 
 
 def _show_version(asked: bool) -> None:
@@ -90,38 +121,21 @@ def demo(
     _run(demo, texts=texts, model=model, keep=keep, as_json=as_json)
 
 
-@app.command()
+@_command
 def diagnose(
     store: Store,
     collection: Name = None,
     vector: Vector = None,
-    block: Annotated[
-        list[int] | None, _option("WIDTH", "Report by block; repeat for each, in order.")
+    blocks: Annotated[
+        list[int] | None, _option("WIDTH", "Report by block; repeat for each, in order.", "--block")
     ] = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Show the spread of scores, and whether centring helps."""
-    from meanbit.migrate.inspection import diagnose
-
-    _run(diagnose, store, collection, vector=vector, blocks=block, report=report, as_json=as_json)
 
 
-def _projection(text: str) -> "Projection":
-    from meanbit.core.projection import Projection
-
-    kind: Any
-    kind, _, dim = text.partition(":")
-    try:
-        return Projection(kind, int(dim))
-    except ValueError:
-        raise typer.BadParameter(
-            f"{text!r}. Give pca, random or truncate, and a dimension, such as pca:128",
-            param_hint="--projection",
-        ) from None
-
-
-@app.command("eval")
+@_command
 def evaluate(
     store: Store,
     collection: Name = None,
@@ -132,35 +146,23 @@ def evaluate(
     recall: Recall = 0.95,
     k: K = 10,
     code_bytes: CodeBytes = None,
-    projection: Annotated[
-        list[str] | None, _option("KIND:DIM", "Also try a projection, such as pca:128. Repeatable.")
+    projections: Annotated[
+        list[object] | None,
+        Option(
+            "--projection",
+            parser=_projection,
+            metavar="KIND:DIM",
+            help="Also try a projection, such as pca:128. Repeatable.",
+        ),
     ] = None,
     space: SpaceFile = None,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Measure each codec's recall, score error and size."""
-    from meanbit.migrate.inspection import evaluate
-
-    _run(
-        evaluate,
-        store,
-        collection,
-        vector=vector,
-        queries=queries,
-        qrels=qrels,
-        scores=scores,
-        recall=recall,
-        k=k,
-        code_bytes=code_bytes,
-        projections=[_projection(text) for text in projection or ()],
-        space=space,
-        report=report,
-        as_json=as_json,
-    )
 
 
-@app.command()
+@_command
 def plan(
     store: Store,
     collection: Name = None,
@@ -174,24 +176,9 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Compare this store's options and recommend one. Writes nothing."""
-    from meanbit.migrate import plan
-
-    _run(
-        plan,
-        store,
-        collection,
-        vector=vector,
-        queries=queries,
-        qrels=qrels,
-        recall=recall,
-        k=k,
-        threshold=threshold,
-        report=report,
-        as_json=as_json,
-    )
 
 
-@app.command()
+@_command
 def migrate(
     store: Store,
     scores: Annotated[
@@ -216,31 +203,9 @@ def migrate(
     as_json: Json = False,
 ) -> None:
     """Upgrade a collection. Run it again to resume or catch up."""
-    from meanbit.migrate import migrate
-
-    _run(
-        migrate,
-        store,
-        collection,
-        scores=scores,
-        to=to,
-        in_place=in_place,
-        vector=vector,
-        queries=queries,
-        recall=recall,
-        codec=codec,
-        code_bytes=code_bytes,
-        rescore=rescore,
-        index=index,
-        space=space,
-        threshold=threshold,
-        max_rate=max_rate,
-        refit=refit,
-        as_json=as_json,
-    )
 
 
-@app.command()
+@_command
 def verify(
     store: Store,
     collection: Name = None,
@@ -252,13 +217,9 @@ def verify(
     as_json: Json = False,
 ) -> None:
     """Compare every record of source and target, and measure recall."""
-    from meanbit.migrate import verify
-
-    checks = {"queries": queries, "recall": recall, "max_rate": max_rate}
-    _run(verify, store, collection, to=to, vector=vector, **checks, as_json=as_json)
 
 
-@app.command()
+@_command
 def cutover(
     store: Store,
     collection: Name = None,
@@ -267,32 +228,27 @@ def cutover(
     alias: Annotated[str | None, _option("NAME", "The alias to point at the target.")] = None,
     queries: Queries = None,
     recall: KeptRecall = None,
+    changes: Changes = None,
     max_rate: MaxRate = None,
     as_json: Json = False,
 ) -> None:
     """Catch up, verify, and switch to the target."""
-    from meanbit.migrate import cutover
-
-    checks = {"queries": queries, "recall": recall, "max_rate": max_rate}
-    _run(cutover, store, collection, to=to, vector=vector, alias=alias, **checks, as_json=as_json)
 
 
-@app.command()
+@_command
 def rollback(
     store: Store,
     collection: Name = None,
     to: To = None,
     vector: Vector = None,
+    changes: Changes = None,
     max_rate: MaxRate = None,
     as_json: Json = False,
 ) -> None:
     """Switch back, with the writes made since the cut-over."""
-    from meanbit.migrate import rollback
-
-    _run(rollback, store, collection, to=to, vector=vector, max_rate=max_rate, as_json=as_json)
 
 
-@app.command()
+@_command
 def status(
     store: Store,
     collection: Name = None,
@@ -301,12 +257,9 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Say where a migration stands, and what comes next."""
-    from meanbit.migrate import status
-
-    _run(status, store, collection, to=to, vector=vector, as_json=as_json)
 
 
-@app.command()
+@_command
 def tune(
     store: Store,
     collection: Name = None,
@@ -318,13 +271,9 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Find and store the least rescoring that meets a recall target."""
-    from meanbit.migrate import tune
-
-    target = {"queries": queries, "recall": recall, "k": k}
-    _run(tune, store, collection, to=to, vector=vector, **target, as_json=as_json)
 
 
-@app.command()
+@_command
 def drift(
     store: Store,
     collection: Name = None,
@@ -336,7 +285,3 @@ def drift(
     as_json: Json = False,
 ) -> None:
     """Check the stored mean. Exits 1 when a refit is due."""
-    from meanbit.migrate.inspection import drift
-
-    limit = {} if max_shift is None else {"max_shift": max_shift}
-    _run(drift, store, collection, to=to, vector=vector, **limit, as_json=as_json)

@@ -18,11 +18,7 @@ DONE, CHECK_FAILED, BAD_INPUT, FAILED, INTERRUPTED = 0, 1, 2, 3, 130
 
 
 def run(
-    function: Callable[..., Any],
-    *arguments: Any,
-    as_json: bool,
-    report: Path | None = None,
-    **options: Any,
+    function: Callable[..., Any], *, as_json: bool, report: Path | None = None, **options: Any
 ) -> NoReturn:
     """Call `function`, print its result, and exit."""
     try:
@@ -31,7 +27,7 @@ def run(
 
             check_destination(report)
         with progress_bars() as progress:
-            result = function(*arguments, progress=progress, **options)
+            result = function(progress=progress, **options)
         _print(result, as_json, report)
     except KeyboardInterrupt:
         _fail("interrupted. A migration resumes when it is run again", INTERRUPTED, as_json)
