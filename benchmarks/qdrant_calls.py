@@ -53,6 +53,7 @@ def column(connect, name, data):
     client, queries = connect(), data.queries[:REPEATS].tolist()
     new_ids = range(len(data.corpus), len(data.corpus) + REPEATS)
     vectors = itertools.cycle(queries)
+    batch = [models.QueryRequest(query=models.NearestQuery(nearest=each)) for each in queries]
 
     def searches(**request):
         return milliseconds(lambda query: client.query_points(name, query, **request), queries)
@@ -65,6 +66,9 @@ def column(connect, name, data):
         "search": searches(),
         "search, 50% filter": searches(query_filter=equals("half", "1")),
         "search, 0.1% filter": searches(query_filter=equals("thousandth", "1")),
+        "search, 30 at once": milliseconds(
+            lambda part: client.query_batch_points(name, part), [batch[:30], batch[30:]] * 3
+        ),
         "search by id": milliseconds(lambda row: client.query_points(name, row), range(REPEATS)),
         "retrieve one": milliseconds(
             lambda row: client.retrieve(name, [row], True, True), range(REPEATS)

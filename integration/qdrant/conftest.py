@@ -22,6 +22,7 @@ def _engine(kinds):
 
 engine = _engine(["local", *REAL])
 real_engine = _engine(REAL)
+bridge = _engine(["bridge"])
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 from qdrant_client import models as m
 
 import meanbit
-from integration.qdrant.engines import Engine, equals, params
+from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
 from meanbit.adapters.qdrant import best_quantization, rewrite, wrap
 from meanbit.adapters.qdrant.schema import quantization_config
@@ -24,13 +24,6 @@ def stages(stage):
     yield stage
     for each in stage.prefetch if isinstance(stage.prefetch, list) else []:
         yield from stages(each)
-
-
-@pytest.fixture
-def bridge(tmp_path):
-    engine = Engine("bridge", tmp_path)
-    yield engine
-    engine.close()
 
 
 @pytest.mark.parametrize("quantization", ["binary", "turbo"])

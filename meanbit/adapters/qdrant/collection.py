@@ -16,7 +16,7 @@ from meanbit.adapters.qdrant.connection import Connection
 from meanbit.adapters.qdrant.examples import nearest
 from meanbit.adapters.qdrant.points import by_name, stored_matrix
 from meanbit.adapters.qdrant.record import MAX_CANDIDATES, Entry, Record
-from meanbit.adapters.qdrant.rewrite import Rewriter
+from meanbit.adapters.qdrant.rewrite import rewrite_batch
 from meanbit.adapters.qdrant.setup import Context, Ours, record_of
 from meanbit.core.checks import Floats, check_count
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
@@ -228,21 +228,19 @@ class QdrantCollection(Collection):
         if ours and candidates is not None:
             ours = replace(ours, entry=_tuned(ours.entry, candidates, k))
         step = min(_QUERIES_PER_REQUEST, self._limits.search_max_batchsize or _QUERIES_PER_REQUEST)
+        context = Context(local_mode=self.connection.is_local)
+        blank = models.QueryRequest(using=self.theirs, limit=k, with_payload=False)
         found: list[list[Id]] = []
         for start in range(0, len(queries), step):
-            requests = [self._request(ours, each, k) for each in queries[start : start + step]]
+            asked = map(nearest, queries[start : start + step].tolist())
+            requests = [blank.model_copy(update={"query": each}) for each in asked]
+            if ours is not None:
+                requests, _ = self.connection.run(
+                    rewrite_batch(context, self.setup, ours, requests)
+                )
             replies = self.client.query_batch_points(self.identity, requests)
             found += [[hit.id for hit in reply.points] for reply in replies]
         return found
-
-    def _request(self, ours: Ours | None, query: Floats, k: int) -> models.QueryRequest:
-        request = models.QueryRequest(using=self.theirs, limit=k, with_payload=False)
-        request.query = nearest(query.tolist())
-        if ours is None:
-            return request
-        context = Context(local_mode=self.connection.is_local)
-        changes = self.connection.run(Rewriter(context, self.setup, ours).request(vars(request)))
-        return request.model_copy(update=changes)
 
     def candidates(self, k: int) -> int | None:
         return self._entry().candidates_for(k) if self.ours else None

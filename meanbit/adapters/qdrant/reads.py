@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from qdrant_client import models
 
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.points import hide
-from meanbit.adapters.qdrant.rewrite import Rewriter, Stage
+from meanbit.adapters.qdrant.rewrite import Rewriter, Stage, rewrite_batch
 from meanbit.adapters.qdrant.schema import as_list, as_model
 from meanbit.adapters.qdrant.setup import Context, Setup
 from meanbit.core.errors import InputError, SpaceError
@@ -45,20 +46,19 @@ def query_points_groups(context: Context, name: str, arguments: Arguments) -> Fl
 def query_batch_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
     def job(setup: Setup) -> Flow[Any]:
         requests = list(arguments["requests"])
-        rewriters: list[Rewriter | None] = [None] * len(requests)
-        prefetches: list[Any] = [None] * len(requests)
-        for row, given in enumerate(requests if setup.active else ()):
-            request = as_model(models.QueryRequest, given)
-            rewriter = _rewriter(context, setup, arguments, request.shard_key)
-            rewriter.prefetch_scores = bool(request.with_prefetch_scores)
-            requests[row] = request.model_copy(update=(yield from rewriter.request(vars(request))))
-            rewriters[row], prefetches[row] = rewriter, request.prefetch
-        replies = yield call("query_batch_points", name, **{**arguments, "requests": requests})
+        sent = requests
+        rewriters: list[Rewriter] = []
+        if setup.active is not None:
+            requests = [as_model(models.QueryRequest, each) for each in requests]
+            sent, rewriters = yield from rewrite_batch(
+                context, setup, setup.active, requests, arguments.get("consistency")
+            )
+        replies = yield call("query_batch_points", name, **{**arguments, "requests": sent})
         failed = any(reply.error for reply in replies)
         if failed and (yield from context.setup(name, fresh=True)).record != setup.record:
             raise SpaceError(f"the Space of {name!r} changed during the search. Send it again")
-        for each, reply, prefetch in zip(rewriters, replies, prefetches, strict=True):
-            _finish(each, reply.points, prefetch)
+        for rewriter, reply, request in zip_longest(rewriters, replies, requests):
+            _finish(rewriter, reply.points, rewriter and request.prefetch)
         return replies
 
     return context.attempt(name, job)
@@ -93,17 +93,13 @@ def search_matrix(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]
     return flow
 
 
-def _rewriter(context: Context, setup: Setup, arguments: Arguments, shard_key: Any) -> Rewriter:
-    assert setup.active is not None
-    return Rewriter(context, setup, setup.active, arguments.get("consistency"), shard_key)
-
-
 def _rewritten(
     context: Context, setup: Setup, arguments: Arguments, *, grouped: bool
 ) -> Flow[tuple[Rewriter | None, Arguments]]:
     if setup.active is None:
         return None, arguments
-    rewriter = _rewriter(context, setup, arguments, arguments.get("shard_key_selector"))
+    consistency, shard_key = arguments.get("consistency"), arguments.get("shard_key_selector")
+    rewriter = Rewriter(context, setup, setup.active, consistency, shard_key)
     rewriter.grouped = grouped
     rewriter.prefetch_scores = bool(arguments.get("with_prefetch_scores"))
     root: Stage = {_AS_FIELD.get(key, key): value for key, value in arguments.items()}

@@ -43,11 +43,17 @@ class Rewriter:
     shard_key: Any = None
     grouped: bool = False
     prefetch_scores: bool = False
+    no_strays: bool = False
+    """Whether this call has already found that every point has our vector."""
     reports_distance: bool = field(default=False, init=False)
     """Whether the reply holds centred cosines, which must be turned into distances."""
     scores_neighbours: bool = field(default=False, init=False)
     """Whether the reply's scores are those of a plain search of the user's vector."""
     _resolved_ids: list[Any] = field(default_factory=list, init=False)
+
+    @property
+    def _looks_for_strays(self) -> bool:
+        return self.context.unwrapped_writers and not self.no_strays
 
     def request(self, root: Stage) -> Flow[Stage]:
         """The fields to change."""
@@ -110,7 +116,7 @@ class Rewriter:
         k = _hits_wanted(stage, query)
         # Only the order matters here, and a unit query is safe in float16.
         prefetch = [self._by_codes(unit(self.ours.space.queries(rows)), k, params, filters)]
-        if self.context.unwrapped_writers:
+        if self._looks_for_strays:
             nearest = query if _is_plain(query) else _nearest(np.atleast_2d(rows))
             strays = {
                 "query": nearest,
@@ -164,7 +170,7 @@ class Rewriter:
             width = self.ours.entry.candidates_for(k)
             width = min(width, self.setup.limits.search_max_hnsw_ef or width)
             changes["params"] = changes["params"].model_copy(update={"hnsw_ef": width})
-        if self.context.unwrapped_writers and (strays := (yield from self._strays(filters))):
+        if self._looks_for_strays and (strays := (yield from self._strays(filters))):
             if leaf and _is_plain(query) and len(strays) < self._stray_page():
                 return self._with_strays(changes, strays, asked[0], k, filters)
             yield from self._mend_strays()
@@ -286,6 +292,32 @@ class Rewriter:
         return examples.lookup_place(
             stage.get("lookup_from"), setup.name, setup.theirs, self.shard_key
         )
+
+
+def rewrite_batch(
+    context: Context, setup: Setup, ours: Ours, requests: list[Any], consistency: Any = None
+) -> Flow[tuple[list[Any], list[Rewriter]]]:
+    """Each `QueryRequest` rewritten, and its rewriter.
+
+    Qdrant has no index of missing vectors, so an unfiltered look for strays passes over every
+    point. One such look serves the whole batch. Qdrant's quick, inexact counts cannot stand in
+    for it: a deleted point in a segment hides a stray from them.
+    """
+    no_strays = False
+    passes = sum(
+        (each.using or "") == setup.theirs and not (each.filter or each.shard_key or each.prefetch)
+        for each in requests
+    )
+    if passes > 1 and context.unwrapped_writers:
+        look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
+        no_strays = not (yield call("scroll", setup.name, limit=1, **look))[0]
+    rewritten, rewriters = [], []
+    for request in requests:
+        rewriter = Rewriter(context, setup, ours, consistency, request.shard_key)
+        rewriter.prefetch_scores, rewriter.no_strays = bool(request.with_prefetch_scores), no_strays
+        rewritten.append(request.model_copy(update=(yield from rewriter.request(vars(request)))))
+        rewriters.append(rewriter)
+    return rewritten, rewriters
 
 
 def _params(stage: Stage) -> models.SearchParams:
