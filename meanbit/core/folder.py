@@ -35,7 +35,7 @@ def save_folder(
 
     Returns the vectors, mapped from their new file.
     """
-    path, vectors, about = Path(folder), saved.vectors, None
+    path, vectors, about = Path(folder).expanduser(), saved.vectors, None
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file, and an index is a folder. Choose another path")
     path.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,8 @@ def save_folder(
 
 def load_folder(folder: StrPath, kind: str, version: int) -> Saved:
     """Needs no lock and no right to write."""
-    manifest = Path(folder) / MANIFEST
+    path = Path(folder).expanduser()
+    manifest = path / MANIFEST
     if not manifest.is_file():
         raise SpaceError(f"there is no saved index in {folder}. Check the path")
     missing = None
@@ -68,14 +69,10 @@ def load_folder(folder: StrPath, kind: str, version: int) -> Saved:
                 return Saved(space, settings, arrays, None)
             if not _VECTORS.fullmatch(about["file"]):
                 raise ValueError("the vector file's name is not one of ours")
-            file, count = (
-                Path(folder, about["file"]),
-                check_count("count", about["count"], 0, 2**62),
-            )
+            file, count = path / about["file"], check_count("count", about["count"], 0, 2**62)
             try:
-                return Saved(
-                    space, settings, arrays, VectorFile.open(space, about["kind"], file, count)
-                )
+                vectors = VectorFile.open(space, about["kind"], file, count)
+                return Saved(space, settings, arrays, vectors)
             except FileNotFoundError as error:
                 # A save has just replaced it, unless the manifest still names it.
                 if missing == file:

@@ -228,7 +228,7 @@ class Space:
 
 def load(path: StrPath) -> Space:
     """Read what `Space.save` wrote."""
-    file = Path(path)
+    file = Path(path).expanduser()
     if not file.is_file():
         raise SpaceError(f"there is no Space file at {file}. Check the path")
     if file.stat().st_size > space_format.MAX_BYTES:

@@ -1,11 +1,13 @@
 """Whole-or-nothing files, and named arrays with a version and a checksum."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -21,23 +23,32 @@ Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 
 
 @contextmanager
-def replacing(path: StrPath) -> Iterator[BinaryIO]:
-    """A file to write. After a crash at any point, `path` holds the old content or the new."""
-    target = Path(path)
+def replacing(path: StrPath, *, once: bool = False) -> Iterator[BinaryIO]:
+    """A file to write. After a crash at any point, `path` holds the old content or the new.
+
+    It keeps the old file's permissions, and a link to it stays a link. With `once`, a file that
+    exists stays as it is, so that of racing writers exactly one wins.
+    """
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "Create this folder first", str(target.parent))
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(draft, target)
+        with suppress(FileExistsError):
+            (os.link if once else os.replace)(draft, target)
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(target.parent)
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
-    with replacing(path) as file:
+def write_atomically(path: StrPath, content: bytes, *, once: bool = False) -> None:
+    with replacing(path, once=once) as file:
         file.write(content)
 
 

@@ -200,6 +200,21 @@ def test_two_writers_of_one_folder_never_mix_their_vectors(cone, saved):
     assert (folder / "notes.txt").exists()
 
 
+def test_a_save_keeps_permissions_and_links_and_knows_the_home_folder(cone, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    old, new = (meanbit.fit(cone(50, 8, seed), scores="original") for seed in (0, 1))
+    old.save("~/space")
+    (tmp_path / "space").chmod(0o600)
+    (tmp_path / "link").symlink_to("space")
+    new.save(tmp_path / "link")
+    assert meanbit.load("~/space") == new
+    assert (tmp_path / "space").stat().st_mode & 0o777 == 0o600
+    meanbit.Index(new).save("~/index")
+    assert (tmp_path / "index").is_dir() and meanbit.Index.load("~/index").space == new
+    with pytest.raises(FileNotFoundError, match=r"Create this folder first: '.*absent'"):
+        new.save(tmp_path / "absent" / "space")
+
+
 def test_a_removed_vector_leaves_the_disk_at_the_next_save(saved):
     index, folder = saved
     gone = index.reconstruct([30]).tobytes()

@@ -1,12 +1,10 @@
 """Small files kept beside a target, in the folder TARGET.meanbit."""
 
-import os
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from meanbit.core.storage import sync_folder, write_atomically
+from meanbit.core.storage import write_atomically
 
 SIDE_SUFFIX = ".meanbit"
 
@@ -30,19 +28,7 @@ def read_notes(target: Path, keys: Sequence[str]) -> dict[str, str]:
 def write_notes(target: Path, notes: Mapping[str, str], *, replace: bool) -> None:
     side_folder(target).mkdir(parents=True, exist_ok=True)
     for key, text in notes.items():
-        path = _note(target, key)
-        if replace:
-            write_atomically(path, text.encode("ascii"))
-            continue
-        # A link appears whole or not at all, and fails if the name is taken.
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        write_atomically(draft, text.encode("ascii"))
-        try:
-            with suppress(FileExistsError):
-                os.link(draft, path)
-        finally:
-            draft.unlink()
-        sync_folder(path.parent)
+        write_atomically(_note(target, key), text.encode("ascii"), once=not replace)
 
 
 def delete_notes(target: Path, keys: Sequence[str]) -> None:

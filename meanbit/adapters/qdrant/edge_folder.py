@@ -1,10 +1,8 @@
 """One edge shard's folder: the shard, its settings, and the files that meanbit keeps inside it."""
 
 import json
-import os
 import shutil
 import threading
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from qdrant_client import models
 from meanbit.adapters.qdrant.edge_models import HNSW_DEFAULTS, to_edge
 from meanbit.adapters.qdrant.schema import dense_vectors
 from meanbit.core.errors import InputError, SpaceError
-from meanbit.core.storage import sync_folder, write_atomically
+from meanbit.core.storage import write_atomically
 
 _CONFIG = "edge_config.json"
 
@@ -146,17 +144,8 @@ class ShardFolder:
             return None
 
     def write_text(self, point_id: str, payload: Any, *, replace: bool) -> None:
-        target = self.texts / f"{point_id}.json"
-        draft = target if replace else target.with_name(f".{uuid.uuid4().hex}.tmp")
-        write_atomically(draft, json.dumps(payload).encode())
-        if not replace:
-            try:
-                os.link(draft, target)
-                sync_folder(self.texts)
-            except FileExistsError:
-                pass
-            finally:
-                draft.unlink()
+        content = json.dumps(payload).encode()
+        write_atomically(self.texts / f"{point_id}.json", content, once=not replace)
 
     def delete_text(self, point_id: str) -> None:
         (self.texts / f"{point_id}.json").unlink(missing_ok=True)

@@ -170,13 +170,6 @@ def reinterpret(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.bitcast(values[0], context.get_value_type(signature.return_type))
 
 
-@_operation(lambda vector, which: Vector(vector.element, vector.lanes // 2))
-def half(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """half(vector, 0 or 1)"""
-    lanes, which = signature.return_type.lanes, signature.args[1].literal_value
-    return pick_lanes(builder, values[0], range(which * lanes, (which + 1) * lanes))
-
-
 @_operation(_same)
 def minimum(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """minimum(vector, other)"""
