@@ -85,6 +85,17 @@ def test_a_stopped_rollback_goes_on_as_its_message_says(cli, vectors, changes, r
     assert (faiss.read_index(str(restored)).ntotal if restored.exists() else None) == rows
 
 
+def test_a_source_that_cannot_be_read_is_not_taken_for_a_deleted_one(cli, vectors):
+    store, target = make_faiss(vectors)
+    cli("migrate", *store, "--scores", "original", *target)
+    cli("cutover", *store, *target)
+    Path(store[0]).write_bytes(Path(store[0]).read_bytes()[:1000])
+    for command in ("verify", "cutover", "status"):
+        assert "cut short" in cli(command, "upgraded", *target, status=2).err
+    Path(store[0]).unlink()
+    assert "source has been deleted" in cli("verify", "upgraded", *target).out
+
+
 def test_commands_and_functions_have_the_same_options():
     for name, command in typer.main.get_command(app).commands.items():
         if name != "demo":

@@ -25,6 +25,10 @@ Id = int | str
 """A plain Python int or str. 1 and "1" are different ids."""
 
 
+class NotFound(InputError):
+    """No collection answers to the name. One that exists but cannot be read is another error."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """Records as their owner wrote them, with nothing of ours. Each column has a row per id."""
@@ -301,11 +305,11 @@ class Store(ABC):
     def open(self, name: str | None, vector: str | None = None) -> Collection:
         """Open by name or alias, bound to the collection that it means now.
 
-        None means the only one. If it is unknown or ambiguous, raise InputError with the choices.
+        None means the only one. If it is unknown or ambiguous, raise NotFound with the choices.
         """
 
     def reopen(self, identity: str, vector: str | None = None) -> Collection:
-        """Open by `Collection.identity`, whatever it is called now. InputError if it is gone."""
+        """Open by `Collection.identity`, whatever it is called now. NotFound if it is gone."""
         return self.open(identity, vector)
 
     @abstractmethod

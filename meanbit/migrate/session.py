@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from meanbit.adapters.contract import Collection, Store
+from meanbit.adapters.contract import Collection, NotFound, Store
 from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.storage import StrPath
@@ -100,9 +100,7 @@ class Session:
         """`source` or `target`, or None if the operator has deleted it."""
         try:
             return opener()
-        except SpaceError:
-            raise
-        except InputError:
+        except NotFound:
             return None
 
     def noted(self) -> list[State]:

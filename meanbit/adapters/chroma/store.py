@@ -18,7 +18,7 @@ from meanbit.adapters.chroma.link import Link
 from meanbit.adapters.chroma.notes import MAX_NOTE, Notes, is_hidden, notes_name
 from meanbit.adapters.chroma.settings import check_metadata
 from meanbit.adapters.chroma.view import View
-from meanbit.adapters.contract import Check, Collection, Layout, Move, Option, Store
+from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
@@ -44,7 +44,7 @@ def _open(address: str, *, write: bool, must_exist: bool) -> "ChromaStore":
         folder = folder.parent
     if not place or (must_exist and not folders.is_store(folder)):
         # What follows an "@" is safe to show; what comes before it may be a password.
-        raise InputError(
+        raise NotFound(
             f"there is no Chroma store at {place.rpartition('@')[2]!r}. Give the folder that holds "
             f"{folders.DATABASE}, or a server as chroma:http://HOST:PORT"
         )
@@ -114,7 +114,7 @@ class ChromaStore(Store):
         if self._client is None:
             assert self._folder is not None
             if self._unborn and self._refusal:
-                raise InputError(f"there is no Chroma store at {self._folder}")
+                raise NotFound(f"there is no Chroma store at {self._folder}")
             opener = folders.open_to_read if self._refusal else folders.open_folder
             self._client = opener(self._folder, self._cleanup)
         return Link(self._client._server, self._client.tenant, self._client.database)
@@ -133,9 +133,7 @@ class ChromaStore(Store):
             (name,) = models
         if name not in models:
             problem = "choose a collection with -c" if name is None else f"no collection {name!r}"
-            raise InputError(
-                f"{problem}. {self.address} has: {', '.join(sorted(models)) or 'none'}"
-            )
+            raise NotFound(f"{problem}. {self.address} has: {', '.join(sorted(models)) or 'none'}")
         view = View(self._link, models[name], self._refusal)
         if not view.dim:
             raise InputError(f"collection {name!r} is empty. Add vectors to it first")
@@ -146,7 +144,7 @@ class ChromaStore(Store):
             return self._restored(identity.removesuffix(_RESTORED))
         model = None if self._unborn else finish(self._link.find_by_id(identity))
         if model is None:
-            raise InputError(f"the collection with the id {identity} is gone from {self.address}")
+            raise NotFound(f"the collection with the id {identity} is gone from {self.address}")
         return View(self._link, model, self._refusal)
 
     def exists(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import faiss
 import numpy as np
 
-from meanbit.adapters.contract import Check, Collection, Layout, Move, Option, Store
+from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.adapters.faiss import layouts, plain
 from meanbit.adapters.faiss import notes as note_files
 from meanbit.adapters.faiss.contents import Contents, changed_while_read, file_version
@@ -68,14 +68,14 @@ class FileStore(Store):
             return self._held
         path = _path(name) if name else self._source
         if path is None:
-            raise InputError("the source was an index in memory. Give that index as the store")
+            raise NotFound("the source was an index in memory. Give that index as the store")
         if not path.exists():
-            raise InputError(
+            raise NotFound(
                 f"there is no file or folder at {path}. "
                 "A file holds one collection, so it needs no --collection"
             )
         if path.is_dir() and not is_upgraded(path):
-            raise InputError(
+            raise NotFound(
                 f"{path} is a folder with no upgraded index. Give the file inside it; "
                 "a Chroma or Qdrant folder needs its prefix, such as chroma:PATH"
             )

@@ -8,7 +8,7 @@ from typing import Any
 
 from qdrant_client import models
 
-from meanbit.adapters.contract import Check, Collection, Layout, Move, Option, Store
+from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.adapters.qdrant import companion, options, schema, settings, switching, upgrade
 from meanbit.adapters.qdrant.collection import AddedVector, QdrantCollection
 from meanbit.adapters.qdrant.connection import Connection, borrow, connect, to_shard
@@ -60,7 +60,7 @@ class QdrantStore(Store):
                 problem = (
                     "name a collection" if name is None else f"there is no collection {name!r}"
                 )
-                raise InputError(f"{problem}. Give -c with one of: {names[:50]}")
+                raise NotFound(f"{problem}. Give -c with one of: {names[:50]}")
             name = names[0]
         identity = self._run(companion.real_name(name))
         opened = QdrantCollection(self.connection, name, identity, vector)
