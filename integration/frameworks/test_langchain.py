@@ -162,3 +162,12 @@ def test_resetting_a_chroma_collection_keeps_its_space(open_empty, fitted, corpu
     store.add_texts(TEXTS)
     store.reset_collection()
     assert (store._collection.count(), store._collection.space) == (0, space)
+
+
+def test_resetting_a_chroma_stream_leaves_it_a_stream(open_empty, corpus):
+    stream = meanbit.PendingSpace(24, scores="original", min_rows=20, max_rows=20)
+    store = open_empty("chroma", stream, Rows(corpus()))
+    store.add_texts(TEXTS[:5])
+    store.reset_collection()
+    store.add_texts(TEXTS)
+    assert store._collection.space is not None

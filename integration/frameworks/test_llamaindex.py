@@ -9,6 +9,7 @@ from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, Vect
 from llama_index.vector_stores import faiss as plain_stores
 from qdrant_client import AsyncQdrantClient, models
 
+import meanbit
 from meanbit.adapters import qdrant
 from meanbit.adapters.llamaindex import ChromaVectorStore, FaissVectorStore, QdrantVectorStore
 from meanbit.core.errors import InputError
@@ -150,3 +151,23 @@ def test_a_persisted_faiss_store_is_migrated_changed_and_persisted(corpus, tmp_p
     index = load()
     assert sorted(rows(retrieve(index, vectors[7], 99))) == [*range(7), *range(8, 60), 70]
     assert sorted(rows(retrieve(index, vectors[7], 99, filters=EVEN))) == [*range(0, 60, 2), 70]
+
+
+def test_clearing_a_qdrant_stream_leaves_it_a_stream(open_empty, corpus):
+    stream = meanbit.PendingSpace(24, scores="original", codec="rotated", min_rows=20, max_rows=20)
+    store = open_empty("qdrant", stream)
+    store.add(nodes(corpus(), range(5)))
+    store.clear()
+    store.add(nodes(corpus()))
+    assert store.client.space(store.collection_name) is not None
+
+
+def test_a_qdrant_query_makes_one_request(open_empty, fitted, corpus, monkeypatch):
+    store = open_empty("qdrant", fitted("qdrant", "original", "cosine"))
+    store.add(nodes(corpus()))
+    query = VectorStoreQuery(corpus()[9].tolist())
+    expected = store.query(query).ids
+    monkeypatch.setattr(store.client._context, "refresh", 3600)
+    store.client.space(store.collection_name)
+    monkeypatch.setattr(store.client.unwrapped, "get_collection", None)
+    assert store.query(query).ids == expected

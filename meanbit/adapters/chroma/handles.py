@@ -34,6 +34,10 @@ class _Handle:
         state = self._client.state
         return None if state is None else state.space
 
+    @property
+    def is_plain(self) -> bool:
+        return self._client.state is None
+
     async def _warm(self) -> None:
         if state := await self._client.current():
             await state.notice_freeze()

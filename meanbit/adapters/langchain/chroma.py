@@ -25,7 +25,7 @@ class Chroma(langchain_chroma.Chroma):
     def reset_collection(self) -> None:
         """Empty the collection, and keep its Space."""
         collection: Any = self._chroma_collection
-        if collection is None or collection.space is None:
+        if collection is None or collection.is_plain:
             super().reset_collection()
             return
         while ids := collection.get(limit=self._client.get_max_batch_size(), include=[])["ids"]:

@@ -79,7 +79,7 @@ class QdrantVectorStore(langchain_qdrant.QdrantVectorStore):
         usual = super()._select_relevance_score_fn()
         if self.distance == models.Distance.COSINE:
             return lambda cosine: bounded(usual(cosine))
-        scale = score_scale(self._wrapped.space(self.collection_name))
+        scale = score_scale(self._wrapped.setup(self.collection_name).space)
         if self.distance == models.Distance.EUCLID and self.retrieval_mode == "dense":
             return lambda distance: bounded(usual(distance / math.sqrt(scale)))
         # LangChain's own formula takes a dot product for a distance, and reverses the order.

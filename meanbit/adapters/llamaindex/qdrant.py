@@ -43,7 +43,7 @@ class QdrantVectorStore(qdrant.QdrantVectorStore):
             return result
         if self._distance is None:
             self._learn_distance(self._client.get_collection(self.collection_name))
-        return self._rescaled(result, query, self._client.space(self.collection_name))
+        return self._rescaled(result, query, self._client.setup(self.collection_name).space)
 
     async def aquery(self, query: VectorStoreQuery, **kwargs: Any) -> VectorStoreQueryResult:
         self._ensure_async_client()
@@ -58,7 +58,8 @@ class QdrantVectorStore(qdrant.QdrantVectorStore):
             return result
         if self._distance is None:
             self._learn_distance(await self._aclient.get_collection(self.collection_name))
-        return self._rescaled(result, query, await self._aclient.space(self.collection_name))
+        setup = await self._aclient.setup(self.collection_name)
+        return self._rescaled(result, query, setup.space)
 
     def _mmr_request(self, query: VectorStoreQuery, options: dict[str, Any]) -> dict[str, Any]:
         weight, fetched = mmr_settings(query, options)
@@ -94,17 +95,17 @@ class QdrantVectorStore(qdrant.QdrantVectorStore):
 
     def clear(self) -> None:
         """Remove every node. An upgraded collection keeps its Space."""
-        if self._collection_exists(self.collection_name) and self._client.space(
-            self.collection_name
-        ):
-            self._client.delete(self.collection_name, models.Filter())
+        name = self.collection_name
+        if self._collection_exists(name) and self._client.setup(name, fresh=True).record:
+            self._client.delete(name, models.Filter())
         else:
             super().clear()
 
     async def aclear(self) -> None:
         self._ensure_async_client()
         name = self.collection_name
-        if await self._acollection_exists(name) and await self._aclient.space(name):
+        exists = await self._acollection_exists(name)
+        if exists and (await self._aclient.setup(name, fresh=True)).record:
             await self._aclient.delete(name, models.Filter())
         else:
             await super().aclear()

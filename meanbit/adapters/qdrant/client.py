@@ -14,7 +14,7 @@ from meanbit.adapters.blocking import finish
 from meanbit.adapters.qdrant import companion
 from meanbit.adapters.qdrant.flow import Flow, run, run_async
 from meanbit.adapters.qdrant.methods import INTERCEPTED, PASSED, REFUSED
-from meanbit.adapters.qdrant.setup import Context
+from meanbit.adapters.qdrant.setup import Context, Setup
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
@@ -56,17 +56,16 @@ class Wrapper:
     def _method(self, name: str, make: Callable[..., Flow[Any]]) -> Callable[..., Any]:
         raise NotImplementedError
 
-    def _space(self, collection_name: str) -> Flow[Space | None]:
-        ours = (yield from self._context.setup(collection_name, fresh=True)).active
-        return ours.space if ours else None
-
 
 class WrappedClient(Wrapper):
     unwrapped: QdrantClient
 
     def space(self, collection_name: str) -> Space | None:
         """The Space that a collection is searched in. None if it is plain, or not yet frozen."""
-        return run(self.unwrapped, self._space(collection_name))
+        return self.setup(collection_name, fresh=True).space
+
+    def setup(self, collection_name: str, *, fresh: bool = False) -> Setup:
+        return run(self.unwrapped, self._context.setup(collection_name, fresh=fresh))
 
     def migrate(
         self, dest_client: Any, collection_names: list[str] | None = None, *more: Any, **named: Any
@@ -86,7 +85,10 @@ class WrappedAsyncClient(Wrapper):
 
     async def space(self, collection_name: str) -> Space | None:
         """The Space that a collection is searched in. None if it is plain, or not yet frozen."""
-        return await run_async(self.unwrapped, self._space(collection_name))
+        return (await self.setup(collection_name, fresh=True)).space
+
+    async def setup(self, collection_name: str, *, fresh: bool = False) -> Setup:
+        return await run_async(self.unwrapped, self._context.setup(collection_name, fresh=fresh))
 
     def migrate(self, *_: Any, **__: Any) -> None:
         raise Refused("AsyncQdrantClient does not implement migrate. Wrap a QdrantClient for it")

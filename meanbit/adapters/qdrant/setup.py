@@ -73,6 +73,10 @@ class Setup:
     limits: models.StrictModeConfigOutput = field(default_factory=models.StrictModeConfigOutput)
 
     @property
+    def space(self) -> Space | None:
+        return self.active.space if self.active else None
+
+    @property
     def theirs(self) -> str:
         return self.record.vector if self.record else ""
 

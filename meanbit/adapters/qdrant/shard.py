@@ -93,8 +93,7 @@ class WrappedShard:
 
     @property
     def space(self) -> Space | None:
-        ours = self._setup().active
-        return ours.space if ours else None
+        return self._setup().space
 
     def __getattr__(self, name: str) -> Any:
         if name not in PASSED:
