@@ -7,7 +7,7 @@ import argparse
 
 import meanbit
 from benchmarks.common import load, synthetic, table
-from meanbit.core.evaluation_forecast import forecast, forecast_rows
+from meanbit.core.evaluation.forecast import forecast, forecast_rows
 from meanbit.core.exact import ExactSearch, recall
 from meanbit.core.sampling import sample_rows
 

@@ -14,9 +14,9 @@ from meanbit.core.space import Space, load
 if TYPE_CHECKING:
     from meanbit.core.diagnosis import diagnose
     from meanbit.core.drift import DriftMonitor, measure_drift
-    from meanbit.core.evaluation import evaluate
-    from meanbit.core.evaluation_forecast import forecast
-    from meanbit.core.evaluation_scores import compare_scores
+    from meanbit.core.evaluation.comparison import evaluate
+    from meanbit.core.evaluation.forecast import forecast
+    from meanbit.core.evaluation.ranking import compare_scores
     from meanbit.core.index import Index
     from meanbit.core.thresholds import translate_threshold, unrelated_threshold
 
@@ -49,10 +49,10 @@ __all__ = [
 _ON_DEMAND = {
     "DriftMonitor": "drift",
     "Index": "index",
-    "compare_scores": "evaluation_scores",
+    "compare_scores": "evaluation.ranking",
     "diagnose": "diagnosis",
-    "evaluate": "evaluation",
-    "forecast": "evaluation_forecast",
+    "evaluate": "evaluation.comparison",
+    "forecast": "evaluation.forecast",
     "measure_drift": "drift",
     "translate_threshold": "thresholds",
     "unrelated_threshold": "thresholds",

@@ -8,8 +8,8 @@ from rich.filesize import decimal
 
 from meanbit.cli.parts import Chart, Histograms, Part, Table, Text
 from meanbit.core.diagnosis import Diagnosis, PairScores
-from meanbit.core.evaluation import Evaluation, Trial
-from meanbit.core.evaluation_scores import ScoreComparison
+from meanbit.core.evaluation.comparison import Evaluation, Trial
+from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.thresholds import Cutoffs
 from meanbit.migrate.forecasting import STAND_INS
 from meanbit.migrate.inspection import DiagnosisReport, DriftReport

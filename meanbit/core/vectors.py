@@ -235,10 +235,8 @@ class VectorFile:
     def _unpack(self, rows: Codes) -> Floats:
         if self.kind == "float32":
             return rows.view(np.float32)
-        head = rows[:, :8].view(np.float32)
-        vectors: Floats = (rows[:, 8:].view(self.kind) * head[:, 1:] + self.space.mean) * head[
-            :, :1
-        ]
+        length, step = np.hsplit(rows[:, :8].view(np.float32), 2)
+        vectors: Floats = (rows[:, 8:].view(self.kind) * step + self.space.mean) * length
         return vectors
 
 

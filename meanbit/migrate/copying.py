@@ -1,26 +1,26 @@
-"""`migrate`: refuse early, fit, create the target, and fill it or catch it up."""
+"""`migrate`: create the target and fill it, resume, catch up, or repair."""
 
 import math
 import time
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from typing import Any
 
 from meanbit.adapters.contract import Collection, Layout, Option
 from meanbit.core.checks import Scores, check_choice
-from meanbit.core.errors import CheckFailed, InputError, SpaceError
-from meanbit.core.evaluation_forecast import split_queries
-from meanbit.core.frame import needs_direction
+from meanbit.core.errors import CheckFailed, InputError
+from meanbit.core.evaluation.forecast import split_queries
 from meanbit.core.space import Space, load
 from meanbit.core.storage import StrPath
-from meanbit.core.thresholds import Cutoffs
 from meanbit.core.tuning import check_recall
 from meanbit.migrate import mirroring
+from meanbit.migrate.checking import K
 from meanbit.migrate.comparing import stale_ids
-from meanbit.migrate.forecasting import Survey, footprint, size
+from meanbit.migrate.forecasting import Survey, footprint
 from meanbit.migrate.inspection import load_queries
 from meanbit.migrate.merging import merge
-from meanbit.migrate.reports import Changes, MigrationReport, OnProgress, Recall
-from meanbit.migrate.sampling import checked_vectors, walk
+from meanbit.migrate.preparing import Request, layout_clash, layout_of, prepare
+from meanbit.migrate.reports import Changes, MigrationReport, OnProgress
+from meanbit.migrate.sampling import walk
 from meanbit.migrate.session import Session, open_session
 from meanbit.migrate.state import (
     AT_REST,
@@ -33,31 +33,8 @@ from meanbit.migrate.state import (
     save_state,
 )
 
-K = 10
 # Engines lose a little more than their codes do, so an untuned target gets room to spare.
 CANDIDATE_MARGIN = 1.5
-DISK_MARGIN = 1.1
-
-
-@dataclass(frozen=True)
-class _Request:
-    layout: Layout
-    space: Space | None
-    in_place: bool
-    queries: Any
-    recall: float
-    threshold: float | None
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    """All that is decided before the first write."""
-
-    option: Option
-    space: Space
-    forecast: Recall | None
-    thresholds: Cutoffs | None
-    notices: list[str]
 
 
 def migrate(
@@ -97,8 +74,8 @@ def migrate(
     layout = Layout(scores, codec, code_bytes, rescore, index)
     if space is not None:
         space = space if isinstance(space, Space) else load(space)
-        layout = _layout_of(space, layout)
-    request = _Request(layout, space, in_place, queries, check_recall(recall), threshold)
+        layout = layout_of(space, layout)
+    request = Request(layout, space, in_place, queries, check_recall(recall), threshold)
     with open_session(
         store,
         collection,
@@ -122,27 +99,7 @@ def migrate(
         return replace(report, seconds=time.monotonic() - started)
 
 
-def _layout_of(space: Space, wanted: Layout) -> Layout:
-    own = replace(
-        wanted,
-        scores=space.scores,
-        codec=space.codec or "none",
-        code_bytes=space.code_bytes or None,
-    )
-    if clash := _clash(wanted, own):
-        raise SpaceError(f"the given Space has {clash}. Make the flags agree with it")
-    return own
-
-
-def _clash(wanted: Layout, settled: Layout) -> str | None:
-    for field in fields(Layout):
-        asked, has = getattr(wanted, field.name), getattr(settled, field.name)
-        if asked is not None and asked != has:
-            return f"--{field.name.replace('_', '-')} {has or 'unset'}, not {asked}"
-    return None
-
-
-def _continues(session: Session, source: Collection, request: _Request) -> bool:
+def _continues(session: Session, source: Collection, request: Request) -> bool:
     """Whether this run carries on a migration that was begun earlier."""
     state = session.saved
     if state is None or (state.in_place and state.phase in AT_REST):
@@ -167,7 +124,7 @@ def _continues(session: Session, source: Collection, request: _Request) -> bool:
             f"{session.to} is being filled from another collection or vector than {source.name} "
             "now means. Choose another target, or roll that migration back"
         )
-    clash = _clash(request.layout, state.layout)
+    clash = layout_clash(request.layout, state.layout)
     if request.space is not None and request.space.fingerprint != state.fingerprint:
         clash = clash or "another Space"
     if clash:
@@ -176,9 +133,9 @@ def _continues(session: Session, source: Collection, request: _Request) -> bool:
     return True
 
 
-def _begin(session: Session, source: Collection, request: _Request) -> MigrationReport:
+def _begin(session: Session, source: Collection, request: Request) -> MigrationReport:
     _refuse_taken_target(session, request)
-    prepared = _prepare(session, source, request)
+    prepared = prepare(session, source, request)
     space, forecast = prepared.space, prepared.forecast
     if request.in_place and source.space == space:
         return _repair(session, source)
@@ -223,80 +180,12 @@ def _begin(session: Session, source: Collection, request: _Request) -> Migration
     return replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
 
 
-def _refuse_taken_target(session: Session, request: _Request) -> None:
+def _refuse_taken_target(session: Session, request: Request) -> None:
     if not request.in_place and session.pace.retry(lambda: session.there.exists(session.to)):
         raise InputError(
             f"the target {session.to} exists, and no migration of this source made it. "
             "Choose another with --to"
         )
-
-
-def _prepare(session: Session, source: Collection, request: _Request) -> _Prepared:
-    pace, wanted, space = session.pace, request.layout, request.space
-    # A refit keeps what the operator chose before, unless a flag says otherwise.
-    like = source.space if source.space and source.space.scores == wanted.scores else None
-    if like and source.layout and wanted == Layout(wanted.scores):
-        wanted = source.layout
-    option = pace.retry(lambda: session.there.offer(source, wanted, in_place=request.in_place))
-    assert option.layout is not None
-    _refuse_unready_store(session, source, option, request.in_place)
-    survey = Survey(source, request.queries, pace)
-    if source.fast_reads:
-        nonzero = needs_direction(source.metric, wanted.scores)
-        for batch in walk(source, pace, "checking"):
-            checked_vectors(source, batch, nonzero=nonzero)
-    if wanted.scores == "centred" and space is None and survey.diagnosis.verdict == "centred":
-        raise InputError(
-            f"the vectors of {source.name} are already centred, so centring them again would "
-            "only add noise. Leave them as they are, or use --scores original to compress them"
-        )
-    meter = pace.meter("fitting", 2)
-    if space is None:
-        space = survey.fit(option.layout, query_mean=option.query_mean, like=like)
-    elif (space.dim, space.metric) != (source.dim, source.metric):
-        raise SpaceError(
-            f"the given Space is for {space.dim} dimensions under {space.metric}, and "
-            f"{source.name} has {source.dim} under {source.metric}. Fit one on this collection"
-        )
-    meter.advance(1)
-    outlook = survey.outlook(space, option, request.recall, K)
-    meter.advance(1)
-    if outlook and not outlook.meets_target:
-        raise CheckFailed(_short_of_target(outlook.recall, request.recall))
-    thresholds = survey.cutoffs(space, request.threshold)
-    notices = survey.notices(option.layout)
-    if request.threshold is not None and space.scores == "original":
-        notices.append(f"Scores keep their scale, so the threshold stays {request.threshold:g}.")
-    return _Prepared(option, space, outlook.recall if outlook else None, thresholds, notices)
-
-
-def _refuse_unready_store(
-    session: Session, source: Collection, option: Option, in_place: bool
-) -> None:
-    for check in session.pace.retry(lambda: session.there.checks(source, in_place=in_place)):
-        if check.ok is False:
-            raise InputError(f"{check.name}: {check.detail}")
-    needed, free = sum(option.disk.values()), session.pace.retry(session.there.free_bytes)
-    if in_place:
-        needed -= session.pace.retry(source.count) * source.dim * 4
-    if free is not None and free < needed * DISK_MARGIN:
-        raise CheckFailed(
-            f"the target needs about {size(needed * DISK_MARGIN)} of disk, and {size(free)} is "
-            "free. Nothing was written. Free some space, or choose a target on another disk"
-        )
-
-
-def _short_of_target(expected: Recall, target: float) -> str:
-    effort = f"even with {expected.candidates} candidates" if expected.candidates else "unrescored"
-    ways = ["lower --recall", "choose a better --codec or more --code-bytes"]
-    margin = ""
-    if expected.stand_ins and expected.candidates:
-        margin = " and the margin that it needs when documents stand in for queries"
-        ways.insert(0, "give real --queries")
-    return (
-        f"recall@{expected.k} is forecast at {expected.value:.3f} {effort}, short of the target "
-        f"{target:g}{margin}. Nothing was written. You can {', or '.join(ways)}"
-    )
 
 
 def _create(session: Session, source: Collection, space: Space) -> Collection:
@@ -311,7 +200,7 @@ def _create(session: Session, source: Collection, space: Space) -> Collection:
     return target
 
 
-def _resume(session: Session, request: _Request) -> MigrationReport:
+def _resume(session: Session, request: Request) -> MigrationReport:
     state, pace = session.state, session.pace
     source = session.source()
     load_queries(request.queries, source)
@@ -341,7 +230,7 @@ def _resume(session: Session, request: _Request) -> MigrationReport:
     return report
 
 
-def _finish(session: Session, target: Collection, request: _Request) -> None:
+def _finish(session: Session, target: Collection, request: Request) -> None:
     state, pace = session.state, session.pace
     meter = pace.meter("indexing", 1)
     pace.retry(target.finish)
@@ -359,8 +248,12 @@ def _finish(session: Session, target: Collection, request: _Request) -> None:
     session.update(phase=Phase.COPIED)
 
 
-def _needs_repair(session: Session, source: Collection, request: _Request) -> bool:
-    if source.layout is None or request.space is not None or _clash(request.layout, source.layout):
+def _needs_repair(session: Session, source: Collection, request: Request) -> bool:
+    if (
+        source.layout is None
+        or request.space is not None
+        or layout_clash(request.layout, source.layout)
+    ):
         return False
     return any(stale_ids(batch) for batch in walk(source, session.pace, "checking", check=True))
 

@@ -7,7 +7,7 @@ from typing import Any
 from meanbit.adapters.contract import Batch, Collection, Layout, Option
 from meanbit.core.checks import Floats
 from meanbit.core.diagnosis import Diagnosis, diagnose
-from meanbit.core.evaluation_forecast import Forecast, forecast, forecast_rows, split_queries
+from meanbit.core.evaluation.forecast import Forecast, forecast, forecast_rows, split_queries
 from meanbit.core.fitting import fit
 from meanbit.core.space import Space
 from meanbit.core.thresholds import Cutoffs, cutoffs

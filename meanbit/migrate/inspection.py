@@ -14,13 +14,14 @@ from typing import Any
 from meanbit.adapters.contract import Batch, Collection, Layout, Store
 from meanbit.adapters.files import open_vectors, read_judgements, read_vectors
 from meanbit.adapters.registry import has_scheme, open_store
-from meanbit.core import diagnosis, evaluation
+from meanbit.core import diagnosis
 from meanbit.core.blocks import Block
 from meanbit.core.checks import Floats, Scores, as_vectors
 from meanbit.core.drift import MAX_SHIFT, measure_drift
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation_forecast import forecast_rows
-from meanbit.core.evaluation_scores import ScoreComparison, compare_scores_in_batches
+from meanbit.core.evaluation import comparison
+from meanbit.core.evaluation.forecast import forecast_rows
+from meanbit.core.evaluation.ranking import ScoreComparison, compare_scores_in_batches
 from meanbit.core.projection import Projection
 from meanbit.core.space import Space, load
 from meanbit.migrate.pacing import Pace
@@ -80,7 +81,7 @@ def evaluate(
     projections: Sequence[Projection] = (),
     space: Space | str | os.PathLike[str] | None = None,
     progress: OnProgress = None,
-) -> evaluation.Evaluation:
+) -> comparison.Evaluation:
     """`meanbit.evaluate` for a collection; with `qrels`, also nDCG for each kind of score.
 
     `queries` is an array or a file. `qrels` is a file or {query id: {document id: grade}}.
@@ -101,7 +102,7 @@ def evaluate(
             meter.total = trials
             meter.advance(done - meter.done)
 
-        found = evaluation.evaluate(
+        found = comparison.evaluate(
             drawn.vectors,
             asked,
             metric=source.metric,

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.checks import Floats
-from meanbit.core.evaluation_forecast import MAX_QUERIES, split_queries
+from meanbit.core.evaluation.forecast import MAX_QUERIES, split_queries
 from meanbit.core.exact import ExactSearch, recall_interval, similarity
 from meanbit.core.sampling import sample_rows
 from meanbit.migrate.comparing import fetch

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from meanbit.adapters.contract import Check, Collection, Layout, Option
 from meanbit.core.checks import check_count
 from meanbit.core.drift import measure_drift
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation_forecast import MAX_FORECAST_K
-from meanbit.core.evaluation_scores import ScoreComparison
+from meanbit.core.evaluation.forecast import MAX_FORECAST_K
+from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.tuning import check_recall
 from meanbit.migrate.forecasting import Survey, footprint, size
 from meanbit.migrate.inspection import judged_ranking
@@ -249,9 +250,10 @@ def _free_name(session: Session, name: str) -> str:
         return "TARGET"
     if os.path.isabs(name):
         name = os.path.splitext(session.home.address)[0]
-    number, taken = 2, session.pace.retry(session.home.noted)
-    while session.home.exists(free := f"{name}-v{number}") or {free, os.path.abspath(free)} & set(
-        taken
-    ):
-        number += 1
-    return free
+    taken = set(session.pace.retry(session.home.noted))
+    names = (f"{name}-v{number}" for number in count(2))
+    return next(
+        each
+        for each in names
+        if not session.home.exists(each) and taken.isdisjoint((each, os.path.abspath(each)))
+    )

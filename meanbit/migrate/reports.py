@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from meanbit.adapters.contract import Check, Id, Layout
 from meanbit.core.diagnosis import Diagnosis
 from meanbit.core.errors import CheckFailed
-from meanbit.core.evaluation_scores import ScoreComparison
+from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.thresholds import Cutoffs
 
 

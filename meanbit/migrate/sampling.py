@@ -29,10 +29,7 @@ def walk(
     meter = pace.meter(stage, pace.retry(collection.count))
     cursor = None
     while True:
-        batch, cursor = pace.sized(
-            collection,
-            partial(collection.scan, cursor, check=check),
-        )
+        batch, cursor = pace.sized(collection, partial(collection.scan, cursor, check=check))
         pace.throttle(len(batch))
         if len(batch):
             yield batch
@@ -46,11 +43,7 @@ def walk_ids(collection: Collection, pace: Pace, stage: str) -> Iterator[list[Id
     meter = pace.meter(stage, pace.retry(collection.count))
     cursor = None
     while True:
-        ids, cursor = pace.sized(
-            collection,
-            partial(collection.list_ids, cursor),
-            light=True,
-        )
+        ids, cursor = pace.sized(collection, partial(collection.list_ids, cursor), light=True)
         if ids:
             yield ids
         meter.advance(len(ids))

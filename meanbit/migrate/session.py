@@ -194,9 +194,8 @@ class Session:
             case Phase.COPYING:
                 return f"Resume the copy: {self.command('migrate')}"
             case Phase.COPIED:
-                return f"Check it, then switch: {self.command('verify')} && " + self.command(
-                    "cutover"
-                )
+                commands = " && ".join(map(self.command, ("verify", "cutover")))
+                return f"Check it, then switch: {commands}"
             case Phase.CUTTING_OVER:
                 return f"Finish the switch: {self.command('cutover')}"
             case Phase.CUT_OVER if self.saved.in_place:

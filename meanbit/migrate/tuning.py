@@ -8,7 +8,7 @@ import numpy as np
 from meanbit.adapters.contract import Collection
 from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.evaluation_forecast import MAX_FORECAST_K
+from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall, smallest_setting, stand_in_target
 from meanbit.migrate.forecasting import STAND_INS

@@ -3,9 +3,9 @@ import pytest
 
 import meanbit
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation import evaluate
-from meanbit.core.evaluation_forecast import forecast
-from meanbit.core.evaluation_scores import compare_scores, ndcg
+from meanbit.core.evaluation.comparison import evaluate
+from meanbit.core.evaluation.forecast import forecast
+from meanbit.core.evaluation.ranking import compare_scores, ndcg
 from meanbit.core.exact import ExactSearch, recall, top_k, unit
 
 

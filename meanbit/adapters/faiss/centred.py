@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meanbit.adapters.faiss.contents import Contents, contents_of, load_plain, transforms_of
-from meanbit.adapters.faiss.engine import Hits, Ranges, from_score, refuse_unknown, to_score
+from meanbit.adapters.faiss.engine import from_score, refuse_unknown, to_score
 from meanbit.adapters.faiss.natives import write_native
 from meanbit.adapters.faiss.notes import side_folder
 from meanbit.adapters.faiss.numbering import selector_of
@@ -18,9 +18,10 @@ from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, check_k, chunks
 from meanbit.core.errors import SpaceError
 from meanbit.core.index import Tuning
+from meanbit.core.ranges import Hits, Ranges
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
-from meanbit.core.trial import MOST_QUERIES, Trial, trials
+from meanbit.core.trial import Trial, trial_queries, trials
 from meanbit.core.tuning import check_recall, smallest_setting
 from meanbit.core.vectors import VectorFile, no_hits
 
@@ -70,6 +71,7 @@ class CentredFloats:
         """`core` is empty, and trained if it needs to be."""
         self.space = space
         self.attachment = b""
+        self._owner: Any = None  # a loaded index frees its core when it goes
         self._lengths: dict[int, int] = {}  # by key: two float32 lengths, viewed as one int64
         self._hold(core, np.empty(0, np.int64))
 
@@ -189,8 +191,7 @@ class CentredFloats:
         if (least := self.effort) is None:
             return None
         recall, k = check_recall(recall), check_k(k)
-        asked = None if queries is None else self.space.check(queries, "queries")
-        asked = None if asked is None else asked[sample_rows(len(asked), MOST_QUERIES)]
+        asked = trial_queries(self.space, queries)
         keys, vectors, reached = np.sort(self.ids), VectorFile.empty(self.space), []
         for part in chunks(len(keys), self.space.dim):
             vectors = vectors.appended(self.reconstruct(keys[part]))
@@ -314,8 +315,6 @@ class CentredFloats:
                 lengths[place] = known.get(row_hash, lengths[place])
             engine._note(ids[rows], lengths)
         return engine
-
-    _owner: Any = None  # a loaded index frees its core when it goes
 
 
 def _read_states(path: Path) -> list[tuple[Space, storage.Arrays]]:

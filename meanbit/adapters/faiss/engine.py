@@ -1,6 +1,5 @@
 """What the wrapper asks of the thing that holds the vectors. `meanbit.Index` is one."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,9 +10,7 @@ from numpy.typing import NDArray
 from meanbit.core.checks import Floats, Ids, Metric
 from meanbit.core.errors import InputError
 from meanbit.core.index import Tuning
-
-Hits = tuple[Floats, Ids]
-Ranges = tuple[Ids, Floats, Ids]
+from meanbit.core.ranges import Hits, Ranges
 
 
 class Engine(Protocol):
@@ -59,20 +56,3 @@ def to_score(reported: Any, metric: Metric, metric_type: int) -> Any:
 def refuse_unknown(ids: Ids, known: NDArray[np.bool_]) -> None:
     if not known.all():
         raise InputError(f"id {ids[known.argmin()]} is not in the index")
-
-
-def range_by_search(
-    search: Callable[[Floats, int], Hits], queries: Floats, threshold: float, count: int
-) -> Ranges:
-    """A range search for engines that have none: ask for more until a hit misses the threshold."""
-    found = []
-    for query in queries:
-        k = 32
-        scores, ids = search(query[None], k)
-        while k < count and scores[0, k // 2] >= threshold and ids[0, k // 2] >= 0:
-            k = min(8 * k, count)
-            scores, ids = search(query[None], k)
-        passed = (scores >= threshold) & (ids >= 0)
-        found.append((scores[passed], ids[passed]))
-    offsets = np.cumsum([0, *(len(ids) for _, ids in found)])
-    return offsets, np.concatenate([s for s, _ in found]), np.concatenate([i for _, i in found])

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from meanbit.adapters.contract import Layout, Option
 from meanbit.core.checks import check_choice
+from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
 
 BINARY_INDEXES = ("binary-flat", "binary-ivf", "binary-hnsw")
-SIGN_CODECS = ("binary", "binary-centred", "rotated")
 HNSW_NEIGHBOURS = 32
 MAX_HAMMING_CANDIDATES = 8192
 

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from meanbit.adapters.faiss import natives
-from meanbit.adapters.faiss.engine import Hits, Ranges, range_by_search
 from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, as_ids, check_count, check_k, chunks
 from meanbit.core.folder import Saved, load_folder, save_folder
 from meanbit.core.index import Tuning
 from meanbit.core.index.index_format import read_tuning
 from meanbit.core.index.roster import MAX_ROWS, Roster
+from meanbit.core.ranges import Hits, Ranges, range_by_search
 from meanbit.core.space import Space
 from meanbit.core.trial import Trial, trial_queries, trials
 from meanbit.core.tuning import check_recall, meets, smallest_setting

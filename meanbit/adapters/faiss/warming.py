@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.adapters.faiss.engine import Engine, Hits, Ranges, range_by_search
+from meanbit.adapters.faiss.engine import Engine
 from meanbit.adapters.faiss.layouts import folder_engine
 from meanbit.adapters.faiss.options import BINARY_INDEXES
 from meanbit.core import storage
@@ -15,6 +15,7 @@ from meanbit.core.exact import ExactSearch, similarity, unit
 from meanbit.core.folder import MANIFEST
 from meanbit.core.index.roster import with_room
 from meanbit.core.pending import PendingSpace
+from meanbit.core.ranges import Hits, Ranges, range_by_search
 from meanbit.core.vectors import no_hits
 
 KIND, VERSION = "stream", 1
@@ -72,10 +73,8 @@ class Warming:
             ids, rows = ids[allowed], rows[allowed]
         exact = ExactSearch(queries, k, self._score).add(vectors[rows])
         scores, found = no_hits(len(queries), k)
-        scores[:, : exact.rows.shape[1]], found[:, : exact.rows.shape[1]] = (
-            exact.scores,
-            ids[exact.rows],
-        )
+        held = exact.rows.shape[1]
+        scores[:, :held], found[:, :held] = exact.scores, ids[exact.rows]
         return scores, found
 
     def _score(self, queries: Floats, vectors: Floats) -> Floats:

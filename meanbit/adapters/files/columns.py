@@ -23,7 +23,7 @@ _SAMPLE_ROWS = 4096
 
 
 @dataclass(frozen=True)
-class Layout:
+class Columns:
     """Positions of one list column or of many coordinate columns, and of the id."""
 
     vector: list[int]
@@ -75,20 +75,20 @@ def choose_one(names: Sequence[str], column: str | None, usual: Sequence[str]) -
     )
 
 
-def choose_layout(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Layout:
+def choose_columns(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Columns:
     """Find the vectors in a table whose columns have names."""
-    layout = _choose_layout(names, kinds, column)
+    layout = _choose_columns(names, kinds, column)
     usual = layout.id is not None and plain(names[layout.id]) in _ID_NAMES
     return replace(layout, surely_id=usual)
 
 
-def _choose_layout(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Layout:
+def _choose_columns(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Columns:
     scalars = [i for i, kind in enumerate(kinds) if kind != "list"]
     found = find_id([names[i] for i in scalars])
     id_column = None if found is None else scalars[found]
     if lists := [i for i, kind in enumerate(kinds) if kind == "list"]:
         chosen = choose_one([names[i] for i in lists], column, VECTOR_NAMES)
-        return Layout([lists[chosen]], id_column, is_list=True)
+        return Columns([lists[chosen]], id_column, is_list=True)
 
     free = [i for i in scalars if i != id_column and find_id([names[i]]) is None]
     families = _numbered_families(names, free)
@@ -109,14 +109,14 @@ def _choose_layout(names: Sequence[str], kinds: Sequence[Kind], column: str | No
                 f"the column {names[before]!r} before '1' could be coordinate 0. "
                 "Call the coordinates dim0, dim1, ..."
             )
-        return Layout(families[prefix], id_column, named=bool(prefix))
+        return Columns(families[prefix], id_column, named=bool(prefix))
     numbers = [i for i in free if kinds[i] == "number"]
     if len(numbers) < 2 or column is not None:
         raise InputError(
             f"no vectors{f' called {column!r}' if column else ''} among its columns "
             f"({listed(names)}). Save a column of lists, or one column for each coordinate"
         )
-    return Layout(numbers, id_column, named=False)
+    return Columns(numbers, id_column, named=False)
 
 
 def _numbered_families(names: Sequence[str], columns: Sequence[int]) -> dict[str, list[int]]:
@@ -162,7 +162,7 @@ def refuse_counting_columns(table: VectorTable, way_out: str) -> VectorTable:
     return table
 
 
-def finished(table: VectorTable, layout: Layout) -> VectorTable:
+def finished(table: VectorTable, layout: Columns) -> VectorTable:
     """The checks on a layout that need all of its values."""
     if table.ids is not None and not layout.surely_id and len(np.unique(table.ids)) < len(table):
         table = VectorTable(table.vectors)

@@ -12,9 +12,9 @@ import numpy as np
 
 from meanbit.adapters.files import text
 from meanbit.adapters.files.columns import (
+    Columns,
     Kind,
-    Layout,
-    choose_layout,
+    choose_columns,
     counting_columns,
     finished,
 )
@@ -64,7 +64,7 @@ def read_delimited(path: Path, column: str | None) -> VectorTable:
         Counter(_kind(cells[i]) for cells in sample if cells[i]).most_common(1)[0][0] for i in used
     ]
     if header is None:
-        layout = _layout_without_names(sample, used, kinds, column)
+        layout = _columns_without_names(sample, used, kinds, column)
     else:
         # R leaves the column of row names out of the header.
         names = [""] * (len(header) == width - 1 and bool(sample[0][-1])) + header
@@ -76,7 +76,7 @@ def read_delimited(path: Path, column: str | None) -> VectorTable:
         kind_of = dict(zip(used, kinds, strict=True))
         used = [i for i in range(min(width, len(names))) if i in kind_of or names[i]]
         kinds = [kind_of.get(i, "text") for i in used]
-        layout = choose_layout([names[i] for i in used], kinds, column)
+        layout = choose_columns([names[i] for i in used], kinds, column)
     layout = replace(
         layout,
         vector=[used[i] for i in layout.vector],
@@ -133,15 +133,15 @@ def _split_head(head: list[Row]) -> tuple[list[str] | None, list[Row]]:
     return None, head[first:]
 
 
-def _layout_without_names(
+def _columns_without_names(
     sample: list[list[str]], used: list[int], kinds: list[Kind], column: str | None
-) -> Layout:
+) -> Columns:
     if column is not None:
         raise InputError(f"it has no header, so no column is called {column!r}")
     if kinds.count("list") > 1:
         raise InputError("several columns hold lists. Add a header that calls one 'embedding'")
     if "list" in kinds:
-        return Layout([kinds.index("list")], None if kinds[0] == "list" else 0, is_list=True)
+        return Columns([kinds.index("list")], None if kinds[0] == "list" else 0, is_list=True)
     numbers = [i for i, kind in enumerate(kinds) if kind == "number"]
     if len(numbers) < 2:
         raise InputError("it has no rows of two or more numbers. Save one vector to a row")
@@ -157,11 +157,11 @@ def _layout_without_names(
     elif (
         numbers[0] == 0 and 0 in counting_columns(values) and len(set(values[:, 0])) == len(values)
     ):
-        return Layout(vector[1:], 0, named=False)
-    return Layout(vector, 0 if numbers[0] else None, named=False)
+        return Columns(vector[1:], 0, named=False)
+    return Columns(vector, 0 if numbers[0] else None, named=False)
 
 
-def _batches(body: Iterator[Row], layout: Layout, width: int) -> Iterator[Batch]:
+def _batches(body: Iterator[Row], layout: Columns, width: int) -> Iterator[Batch]:
     coordinates = itemgetter(*layout.vector)
     last = max(*layout.vector, layout.id or 0)
     dim, marks = 0, set[str]()

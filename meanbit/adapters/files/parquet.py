@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from meanbit.adapters.files.columns import (
+    Columns,
     Kind,
-    Layout,
-    choose_layout,
+    choose_columns,
     finished,
 )
 from meanbit.adapters.files.table import Array, Batch, VectorTable, spool
@@ -36,12 +36,12 @@ def _kind(column_type: Any) -> Kind:
 def read_parquet(path: Path, column: str | None) -> VectorTable:
     with open_parquet(path) as file:
         schema = file.schema_arrow
-        layout = choose_layout(schema.names, [_kind(kind) for kind in schema.types], column)
+        layout = choose_columns(schema.names, [_kind(kind) for kind in schema.types], column)
         table = spool(_batches(file, schema.names, layout))
     return finished(table, layout)
 
 
-def _batches(file: Any, names: list[str], layout: Layout) -> Iterator[Batch]:
+def _batches(file: Any, names: list[str], layout: Columns) -> Iterator[Batch]:
     wanted = [names[i] for i in layout.vector]
     id_name = None if layout.id is None else names[layout.id]
     start = dim = 0

@@ -9,9 +9,9 @@ import numpy as np
 
 from meanbit.adapters.files import text
 from meanbit.adapters.files.columns import (
+    Columns,
     Kind,
-    Layout,
-    choose_layout,
+    choose_columns,
     finished,
     plain,
 )
@@ -64,12 +64,12 @@ def _read(records: Iterator[Record], column: str | None) -> VectorTable:
         raise InputError("it is empty")
     fields = dict(_fields(first[1]))
     names = list(fields)
-    layout = choose_layout(names, [_kind(value) for value in fields.values()], column)
+    layout = choose_columns(names, [_kind(value) for value in fields.values()], column)
     table = spool(_batches(chain([first], records), names, layout))
     return finished(table, layout)
 
 
-def _batches(records: Iterator[Record], names: list[str], layout: Layout) -> Iterator[Batch]:
+def _batches(records: Iterator[Record], names: list[str], layout: Columns) -> Iterator[Batch]:
     dim = 0
     while batch := list(islice(records, BATCH_VALUES // dim + 1 if dim else 1)):
         vectors, ids = [], []

@@ -11,13 +11,13 @@ from qdrant_client import models
 from meanbit.adapters.qdrant.flow import Flow
 from meanbit.adapters.qdrant.record import Entry, fingerprint_in
 from meanbit.core.checks import Metric
+from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
 Model = TypeVar("Model", bound=BaseModel)
 
 EDGE_TITLE = "qdrant-edge"
-CODECS = ("rotated", "binary-centred", "binary")
 METRICS: dict[models.Distance, Metric] = {
     models.Distance.COSINE: "cosine",
     models.Distance.DOT: "dot",
@@ -89,7 +89,7 @@ def choose_vector(vectors: Mapping[str, models.VectorParams], wanted: str | None
 
 
 def check_codec(scores: str, codec: str | None) -> None:
-    if codec not in CODECS and (codec is not None or scores != "centred"):
+    if codec not in SIGN_CODECS and (codec is not None or scores != "centred"):
         raise InputError(
             f"Qdrant takes the signs itself, so it cannot use codec {codec!r} for {scores} "
             'scores. Use codec "rotated"'

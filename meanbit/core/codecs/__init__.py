@@ -11,6 +11,7 @@ _CLASSES = {
     "allocated": ("allocated", "Allocated"),
 }
 CODECS = tuple(_CLASSES)
+SIGN_CODECS = ("binary", "binary-centred", "rotated")
 
 
 def codec_class(name: str) -> type[Codec]:

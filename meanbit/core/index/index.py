@@ -15,7 +15,6 @@ from meanbit.core.checks import (
     as_matrix,
     check_count,
     check_k,
-    chunks,
     for_kernel,
 )
 from meanbit.core.errors import InputError
@@ -25,6 +24,7 @@ from meanbit.core.index.snapshot import Effort, Snapshot, Tuning
 from meanbit.core.index.tuner import tuned
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
 from meanbit.core.parallel import cores, in_parallel
+from meanbit.core.ranges import range_by_search
 from meanbit.core.space import Space
 from meanbit.core.storage import StrPath
 from meanbit.core.trial import trial_queries
@@ -115,11 +115,9 @@ class Index:
         slots = _slots(state, ids)
         if state.vectors is not None:
             return state.vectors.read(slots)
-        return (
-            self.space.decode(state.codes(slots))
-            if len(slots)
-            else np.zeros((0, self.space.dim), "f4")
-        )
+        if not len(slots):
+            return np.zeros((0, self.space.dim), np.float32)
+        return self.space.decode(state.codes(slots))
 
     def codes(self, ids: ArrayLike) -> Codes:
         state = self._state
@@ -142,9 +140,8 @@ class Index:
         state, k = self._current(), check_k(k)
         effort = state.effort(k)
         if candidates is not None:
-            effort = Effort(
-                max(k, check_count("candidates", candidates, 1, MAX_ROWS)), effort.share
-            )
+            candidates = check_count("candidates", candidates, 1, MAX_ROWS)
+            effort = Effort(max(k, candidates), effort.share)
         if probed_share is not None:
             if not 0 < probed_share <= 1:
                 raise InputError(
@@ -164,33 +161,21 @@ class Index:
         state, rows = self._current(), self.space.check(queries, "queries")
         allowed = None if allow is None else state.roster.present(as_ids(allow))
         most = state.roster.live if allowed is None else len(allowed)
-        hits = [(np.zeros(0, np.float32), np.zeros(0, np.int64))] * len(rows)
-        open_rows, k = np.arange(len(rows)), 32
-        while len(open_rows):
-            unfinished = []
-            for part in chunks(len(open_rows), k):
-                found = self._search(state, rows[open_rows[part]], k, state.effort(k), allowed)
-                for row, scores, slots in zip(open_rows[part], *found, strict=True):
-                    passing = (scores >= threshold) & (slots >= 0)
-                    hits[row] = scores[passing], slots[passing]
-                    # The last of k hits are the least certain, so only half of them are relied on.
-                    if passing[k // 2] and k < most:
-                        unfinished.append(row)
-            open_rows, k = np.array(unfinished), min(8 * k, most)
-        offsets = np.cumsum([0] + [len(scores) for scores, _ in hits])
-        scores, slots = map(np.concatenate, zip(*hits, strict=True))
+        offsets, scores, slots = range_by_search(
+            lambda some, k: self._search(state, some, k, state.effort(k), allowed),
+            rows,
+            threshold,
+            most,
+        )
         return offsets, scores, state.roster.ids_of(slots)
 
     def shortlist(self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None) -> Ids:
         """(queries, count) ids by code alone and in no order, for a caller that rescores them."""
         state, prepared = self._current(), self.space.prepare_queries(queries)
-        skip = (
-            state.roster.dead
-            if allow is None
-            else state.roster.all_but(state.roster.present(as_ids(allow)))
-        )
+        roster = state.roster
+        skip = roster.dead if allow is None else roster.all_but(roster.present(as_ids(allow)))
         effort = Effort(check_count("count", count, 1, MAX_ROWS), 1.0)
-        return state.roster.ids_of(state.slots_at(state.shortlist(prepared, effort, skip)[0]))
+        return roster.ids_of(state.slots_at(state.shortlist(prepared, effort, skip)[0]))
 
     def tune(self, recall: float = 0.95, queries: ArrayLike | None = None, k: int = 10) -> Tuning:
         """Measure the least effort that gives this recall@k, and use it from now on.
@@ -262,9 +247,8 @@ class Index:
             size,
             self.threads,
         )
-        return np.concatenate([part[0] for part in parts]), np.concatenate(
-            [part[1] for part in parts]
-        )
+        scores, slots = map(np.concatenate, zip(*parts, strict=True))
+        return scores, slots
 
     def _current(self) -> Snapshot:
         """Rows are sorted in when a search needs it, so a bulk load pays for that only once."""

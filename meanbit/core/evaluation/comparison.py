@@ -8,17 +8,16 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from meanbit.core.checks import Metric, Scores, as_vectors
+from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.diagnosis import Diagnosis, diagnose
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation_forecast import Forecast, forecast, forecast_rows, split_queries
-from meanbit.core.evaluation_scores import ScoreComparison
+from meanbit.core.evaluation.forecast import Forecast, forecast, forecast_rows, split_queries
+from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.fitting import fit
 from meanbit.core.projection import Projection
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
 from meanbit.core.tuning import check_recall
-
-SIGN_CODECS = ("binary", "binary-centred", "rotated")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from meanbit.core.checks import Floats, Metric, as_vectors, check_k
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation_forecast import Estimate
+from meanbit.core.evaluation.forecast import Estimate
 from meanbit.core.exact import ExactSearch, recall, similarity, unit
 from meanbit.core.fitting import fit
 from meanbit.core.moments import Doubles

@@ -1,0 +1,1 @@
+"""Measuring before a change: the codecs compared, recall forecast, and rankings judged."""

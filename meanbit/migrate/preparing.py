@@ -1,0 +1,126 @@
+"""What `migrate` decides and refuses before its first write."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from meanbit.adapters.contract import Collection, Layout, Option
+from meanbit.core.errors import CheckFailed, InputError, SpaceError
+from meanbit.core.frame import needs_direction
+from meanbit.core.space import Space
+from meanbit.core.thresholds import Cutoffs
+from meanbit.migrate.checking import K
+from meanbit.migrate.forecasting import Survey, size
+from meanbit.migrate.reports import Recall
+from meanbit.migrate.sampling import checked_vectors, walk
+from meanbit.migrate.session import Session
+
+DISK_MARGIN = 1.1
+
+
+@dataclass(frozen=True)
+class Request:
+    layout: Layout
+    space: Space | None
+    in_place: bool
+    queries: Any
+    recall: float
+    threshold: float | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that is decided before the first write."""
+
+    option: Option
+    space: Space
+    forecast: Recall | None
+    thresholds: Cutoffs | None
+    notices: list[str]
+
+
+def layout_of(space: Space, wanted: Layout) -> Layout:
+    own = replace(
+        wanted,
+        scores=space.scores,
+        codec=space.codec or "none",
+        code_bytes=space.code_bytes or None,
+    )
+    if clash := layout_clash(wanted, own):
+        raise SpaceError(f"the given Space has {clash}. Make the flags agree with it")
+    return own
+
+
+def layout_clash(wanted: Layout, settled: Layout) -> str | None:
+    for field in fields(Layout):
+        asked, has = getattr(wanted, field.name), getattr(settled, field.name)
+        if asked is not None and asked != has:
+            return f"--{field.name.replace('_', '-')} {has or 'unset'}, not {asked}"
+    return None
+
+
+def prepare(session: Session, source: Collection, request: Request) -> Prepared:
+    pace, wanted, space = session.pace, request.layout, request.space
+    # A refit keeps what the operator chose before, unless a flag says otherwise.
+    like = source.space if source.space and source.space.scores == wanted.scores else None
+    if like and source.layout and wanted == Layout(wanted.scores):
+        wanted = source.layout
+    option = pace.retry(lambda: session.there.offer(source, wanted, in_place=request.in_place))
+    assert option.layout is not None
+    _refuse_unready_store(session, source, option, request.in_place)
+    survey = Survey(source, request.queries, pace)
+    if source.fast_reads:
+        nonzero = needs_direction(source.metric, wanted.scores)
+        for batch in walk(source, pace, "checking"):
+            checked_vectors(source, batch, nonzero=nonzero)
+    if wanted.scores == "centred" and space is None and survey.diagnosis.verdict == "centred":
+        raise InputError(
+            f"the vectors of {source.name} are already centred, so centring them again would "
+            "only add noise. Leave them as they are, or use --scores original to compress them"
+        )
+    meter = pace.meter("fitting", 2)
+    if space is None:
+        space = survey.fit(option.layout, query_mean=option.query_mean, like=like)
+    elif (space.dim, space.metric) != (source.dim, source.metric):
+        raise SpaceError(
+            f"the given Space is for {space.dim} dimensions under {space.metric}, and "
+            f"{source.name} has {source.dim} under {source.metric}. Fit one on this collection"
+        )
+    meter.advance(1)
+    outlook = survey.outlook(space, option, request.recall, K)
+    meter.advance(1)
+    if outlook and not outlook.meets_target:
+        raise CheckFailed(_short_of_target(outlook.recall, request.recall))
+    thresholds = survey.cutoffs(space, request.threshold)
+    notices = survey.notices(option.layout)
+    if request.threshold is not None and space.scores == "original":
+        notices.append(f"Scores keep their scale, so the threshold stays {request.threshold:g}.")
+    return Prepared(option, space, outlook.recall if outlook else None, thresholds, notices)
+
+
+def _refuse_unready_store(
+    session: Session, source: Collection, option: Option, in_place: bool
+) -> None:
+    for check in session.pace.retry(lambda: session.there.checks(source, in_place=in_place)):
+        if check.ok is False:
+            raise InputError(f"{check.name}: {check.detail}")
+    needed, free = sum(option.disk.values()), session.pace.retry(session.there.free_bytes)
+    if in_place:
+        needed -= session.pace.retry(source.count) * source.dim * 4
+    if free is not None and free < needed * DISK_MARGIN:
+        raise CheckFailed(
+            f"the target needs about {size(needed * DISK_MARGIN)} of disk, and {size(free)} is "
+            "free. Nothing was written. Free some space, or choose a target on another disk"
+        )
+
+
+def _short_of_target(expected: Recall, target: float) -> str:
+    effort = f"even with {expected.candidates} candidates" if expected.candidates else "unrescored"
+    ways = ["lower --recall", "choose a better --codec or more --code-bytes"]
+    margin = ""
+    if expected.stand_ins and expected.candidates:
+        margin = " and the margin that it needs when documents stand in for queries"
+        ways.insert(0, "give real --queries")
+    return (
+        f"recall@{expected.k} is forecast at {expected.value:.3f} {effort}, short of the target "
+        f"{target:g}{margin}. Nothing was written. You can {', or '.join(ways)}"
+    )
