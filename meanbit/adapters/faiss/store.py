@@ -62,6 +62,8 @@ class FileStore(Store):
     def __init__(self, address: str, path: Path | None, held: Collection | None = None) -> None:
         self.address, self._source, self._held = address, path, held
         self._disk = path or Path.cwd()
+        # A step opens its source several times, and text is slow to parse.
+        self._parsed: dict[object, Collection] = {}
 
     def open(self, name: str | None, vector: str | None = None) -> Collection:
         if name in (None, IN_MEMORY) and self._held is not None:
@@ -83,7 +85,11 @@ class FileStore(Store):
         try:
             if is_upgraded(path):
                 return UpgradedCollection(str(path), read_index(path), path)
-            return plain.of_file(path, vector)
+            if not plain.is_array_file(path):
+                return plain.of_file(path, vector)
+            if (key := (path, vector, before)) not in self._parsed:
+                self._parsed = {key: plain.of_file(path, vector)}
+            return self._parsed[key]
         except InputError as error:
             if file_version(path) != before:
                 raise changed_while_read(path) from error
