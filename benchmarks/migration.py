@@ -47,7 +47,10 @@ def forecast(given):
                 with open_session(backend.store, backend.name, None, backend.to) as session:
                     target, pace = session.target(), Pace(session.there)
                     examiner = Examiner(target, target, data.all_queries, 10, pace).read_all()
-                    measured, served = examiner.measure(said.candidates), examiner.measure()
+                    measured, served = (
+                        examiner.measure(0.95, said.candidates),
+                        examiner.measure(0.95),
+                    )
             figures = (said.value, measured.value, said.value - measured.value, served.value)
             yield data.name, name, said.candidates, *(f"{figure:.3f}" for figure in figures)
 

@@ -266,7 +266,7 @@ class Collection(ABC):
     def tune_index(self, queries: Floats | None, recall: float, k: int) -> bool:
         """Tune and save an index that has more to choose than candidates. False if not one.
 
-        Without queries, use stored vectors as stand-ins, with the stricter target that they need.
+        Without queries, use both kinds of `core.stand_ins`.
         """
         return False
 

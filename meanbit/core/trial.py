@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from meanbit.core.checks import Floats, Ids
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
-from meanbit.core.tuning import stand_in_target
+from meanbit.core.stand_ins import blends, documents_target
 from meanbit.core.vectors import VectorFile
 
 MOST_QUERIES = 512
@@ -20,9 +20,9 @@ _HIDDEN_LOSS = {"float32": 0.0, "float16": 0.001, "int8": 0.015}
 @dataclass(frozen=True, eq=False)
 class Trial:
     queries: Floats
-    k: int  # To ask for. A stand-in also finds itself, which does not count.
+    k: int  # To ask for. A stored query also finds itself, which does not count.
     target: float
-    own_slots: Ids  # -1 for a real query.
+    own_slots: Ids  # -1 for a query that is not stored.
     bars: Floats  # The score of each query's last true neighbour.
     wanted: int
 
@@ -44,14 +44,17 @@ def trial_queries(space: Space, queries: ArrayLike | None) -> Floats | None:
 def trials(
     vectors: VectorFile, live: Ids, queries: Floats | None, recall: float, k: int
 ) -> list[Trial]:
-    """One for the real queries; and one for stored vectors standing in, if those are few."""
+    """One for the real queries; and one for each kind of stand-in, if those are few."""
     found = []
     recall = min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
     if queries is not None:
         found.append(_trial(vectors, live, queries, np.full(len(queries), -1), recall, k))
     if queries is None or len(queries) < _ENOUGH_QUERIES:
         own = live[sample_rows(len(live), MOST_QUERIES)]
-        found.append(_trial(vectors, live, vectors.read(own), own, stand_in_target(recall), k))
+        documents = vectors.read(own)
+        if len(blended := blends(vectors.space, documents, MOST_QUERIES)):
+            found.append(_trial(vectors, live, blended, np.full(len(blended), -1), recall, k))
+        found.append(_trial(vectors, live, documents, own, documents_target(recall), k))
     return found
 
 

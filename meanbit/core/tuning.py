@@ -32,14 +32,6 @@ def scaled_candidates(candidates: int, wider: float, growth: float) -> int:
     return round(candidates * max(1, wider) * math.pow(max(1, growth), 0.3))
 
 
-def stand_in_target(recall: float) -> float:
-    """The target for documents that stand in for queries.
-
-    A document lies nearer to its neighbours than a real query does, so it finds them more easily.
-    """
-    return 1 - (1 - recall) / 5
-
-
 def meets(per_query: NDArray[np.float64], target: float) -> bool:
     """Whether these recalls leave enough margin for other queries to meet `target` too."""
     return bool(per_query.mean() - 3 * per_query.std() / len(per_query) ** 0.5 >= target)

@@ -80,10 +80,10 @@ def check_recall_met(
     """Add the measured recall to `outcome`, and a difference if it falls short."""
     if examiner is None:
         return
-    outcome.recall = measured = examiner.measure()
+    outcome.recall = measured = examiner.measure(target)
     if measured.stand_ins:
         outcome.notices.append(
-            "Stored documents stood in for queries, which flatters recall. Give --queries."
+            "Stored documents stood in for queries, which can flatter recall. Give --queries."
         )
     if measured.value >= target:
         return
@@ -93,7 +93,7 @@ def check_recall_met(
         # With no codes, what is lost is lost by the backend's own graph, as in the source.
         way_out = "Raise the backend's own search effort, or accept it with a lower --recall"
         if source is not searched:
-            before = Examiner(source, source, queries, K, examiner.pace).read_all().measure()
+            before = Examiner(source, source, queries, K, examiner.pace).read_all().measure(target)
             if measured.high >= before.low:
                 outcome.notices.append(
                     f"Recall is under {target:g}, but the source's own is {before.value:.3f}: "

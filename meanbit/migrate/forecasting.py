@@ -17,8 +17,8 @@ from meanbit.migrate.reports import Recall
 from meanbit.migrate.sampling import Sample, checked_vectors, sample
 
 STAND_INS = (
-    "Stored documents stood in for queries. They are easier than real ones, so the number of "
-    "candidates has a wide margin. Give --queries for a true figure and fewer candidates."
+    "Stored documents and blends of them stood in for queries, so the number of candidates has a "
+    "margin. Give --queries for a true figure and fewer candidates."
 )
 
 

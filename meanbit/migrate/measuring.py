@@ -1,5 +1,6 @@
 """A collection's real recall, against an exact search of our own over its original vectors."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from meanbit.core.checks import Floats
 from meanbit.core.evaluation.forecast import MAX_QUERIES, split_queries
 from meanbit.core.exact import ExactSearch, recall_interval, similarity
 from meanbit.core.sampling import sample_rows
+from meanbit.core.stand_ins import blends, documents_target
+from meanbit.core.tuning import smallest_setting
 from meanbit.migrate.comparing import fetch
 from meanbit.migrate.inspection import load_queries
 from meanbit.migrate.pacing import Pace
@@ -31,19 +34,24 @@ class Examiner:
         self.searched, self.originals, self.k, self.pace = searched, originals, k, pace
         # The other third may have been used to fit the Space.
         asked = split_queries(load_queries(queries, searched))[1]
-        self.own: list[Id] | None = None
+        self.own: list[Id] = []
+        """The ids of the first queries, which are stored documents. Blends follow them."""
         if asked is None:
             drawn = sample(originals, STAND_INS, pace, seed=1)
             self.queries, self.own = drawn.vectors, drawn.ids
+            if searched.space is not None:
+                blended = blends(searched.space, drawn.vectors, STAND_INS)
+                self.queries = np.vstack([drawn.vectors, blended])
         else:
             self.queries = asked[sample_rows(len(asked), MAX_QUERIES)]
-        self._depth = k + self.stand_ins
-        self._exact = ExactSearch(self.queries, self._depth, self._score)
+        kinds = range(len(self.own)), range(len(self.own), len(self.queries))
+        self._kinds = list(filter(None, kinds))
+        self._exact = ExactSearch(self.queries, k + self.stand_ins, self._score)
         self._ids: dict[int, Id] = {}
 
     @property
     def stand_ins(self) -> bool:
-        return self.own is not None
+        return bool(self.own)
 
     def add(self, batch: Batch) -> None:
         batch = batch.with_vectors()
@@ -57,22 +65,34 @@ class Examiner:
             self.add(batch)
         return self
 
-    def recalls(self, candidates: int | None = None) -> NDArray[np.float64]:
+    def measure(self, goal: float, candidates: int | None = None) -> Recall:
+        """Blends are harder than real queries, so they count only if they fall far under `goal`."""
+        used = candidates or self.pace.retry(partial(self.searched.candidates, self.k))
+        each, *blended = (self._recalls(kind, candidates) for kind in self._kinds)
+        if blended and blended[0].mean() < min(each.mean(), 1 - 2 * (1 - goal)):
+            each = blended[0]
+        low, high = recall_interval(each)
+        return Recall(float(each.mean()), low, high, self.k, used, len(each), self.stand_ins)
+
+    def least_candidates(self, settings: Sequence[int], recall: float) -> int:
+        """The first of the rising `settings` that every kind of query passes with."""
+        for kind in self._kinds:
+            target = documents_target(recall) if kind.start < len(self.own) else recall
+            least, _ = smallest_setting(settings, partial(self._recalls, kind), target)
+            settings = settings[settings.index(least) :]
+        return settings[0]
+
+    def _recalls(self, queries: range, candidates: int | None) -> NDArray[np.float64]:
         """Each query's recall. A hit that ties with the k-th true neighbour counts as one."""
-        meter = self.pace.meter("measuring recall", len(self.queries))
+        meter = self.pace.meter("measuring recall", len(queries))
+        depth = self.k + (queries.start < len(self.own))
         each = []
-        for start in range(0, len(self.queries), _QUERIES_A_CALL):
-            block = self.queries[start : start + _QUERIES_A_CALL]
-            found = self.pace.retry(partial(self.searched.search, block, self._depth, candidates))
+        for start in queries[::_QUERIES_A_CALL]:
+            block = self.queries[start : min(start + _QUERIES_A_CALL, queries.stop)]
+            found = self.pace.retry(partial(self.searched.search, block, depth, candidates))
             each += self._mark(start, found)
             meter.advance(len(block))
         return np.array(each)
-
-    def measure(self, candidates: int | None = None) -> Recall:
-        used = candidates or self.pace.retry(partial(self.searched.candidates, self.k))
-        each = self.recalls(candidates)
-        low, high = recall_interval(each)
-        return Recall(float(each.mean()), low, high, self.k, used, len(each), self.stand_ins)
 
     def _score(self, queries: Floats, vectors: Floats) -> Floats:
         space = self.searched.space
@@ -88,7 +108,7 @@ class Examiner:
     def _mark(self, start: int, found: list[list[Id]]) -> list[float]:
         sheets = []
         for query, hits in enumerate(found, start):
-            own = self.own[query] if self.own else None
+            own = self.own[query] if query < len(self.own) else None
             ranked = zip(self._exact.rows[query].tolist(), self._exact.scores[query], strict=True)
             best = [(self._ids[row], score) for row, score in ranked if self._ids[row] != own]
             truth = dict(best[: self.k])

@@ -10,7 +10,7 @@ from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.storage import StrPath
-from meanbit.core.tuning import check_recall, smallest_setting, stand_in_target
+from meanbit.core.tuning import check_recall
 from meanbit.migrate.forecasting import STAND_INS
 from meanbit.migrate.measuring import Examiner
 from meanbit.migrate.reports import OnProgress, TuningReport
@@ -45,15 +45,14 @@ def tune(
                     f"{tuned.name} rescores no candidates, so there is nothing to tune"
                 )
             examiner = Examiner(tuned, tuned, queries, k, pace).read_all()
-            before = examiner.measure()
+            before = examiner.measure(recall)
             asked = None if examiner.stand_ins else examiner.queries
             if not pace.retry(lambda: tuned.tune_index(asked, recall, k)):
                 most = max(k + 1, min(max(MOST_CANDIDATES, 40 * k), pace.retry(tuned.count)))
                 settings = np.unique(np.geomspace(k + 1, most, 32).round().astype(int)).tolist()
-                goal = stand_in_target(recall) if examiner.stand_ins else recall
-                least, _ = smallest_setting(settings, examiner.recalls, goal)
+                least = examiner.least_candidates(settings, recall)
                 pace.retry(lambda: tuned.set_candidates(least, k))
-            after = examiner.measure()
+            after = examiner.measure(recall)
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.
                 session.update(recall=recall)

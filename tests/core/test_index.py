@@ -294,3 +294,19 @@ def test_a_forked_process_does_not_write_over_its_parent(cone, monkeypatch):
     os.write(go, b"x")
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 150
     np.testing.assert_array_equal(index.reconstruct(ids), cone(50, 16, 1))
+
+
+@pytest.mark.parametrize("spread", [0, 0.4])
+def test_tuning_without_queries_is_not_misled_by_copies_or_overlapping_chunks(cone, spread):
+    chunks = cone(6000, 64, 2)
+    vectors = np.repeat(cone(500, 64), 12, 0) + spread * (chunks - chunks.mean(0))
+    space, queries = meanbit.fit(vectors, scores="original"), cone(300, 64, 1)
+    index = meanbit.Index(space)
+    index.add(vectors)
+    index.tune(0.95)
+    bars = np.sort(space.score(queries, vectors))[:, -10:-9]
+    assert (index.search(queries)[0] >= bars - 1e-6).mean() >= 0.95
+    forecast = meanbit.forecast(space, vectors)
+    assert (
+        meanbit.forecast(space, vectors, queries=queries).recall_at(forecast.candidates).low > 0.9
+    )

@@ -13,13 +13,14 @@ from meanbit.core.exact import recall_interval, top_k
 from meanbit.core.moments import Doubles
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
-from meanbit.core.tuning import check_recall, smallest_setting, stand_in_target
+from meanbit.core.stand_ins import blends, documents_target
+from meanbit.core.tuning import check_recall, smallest_setting
 
 MAX_QUERIES = 1000
 MAX_FORECAST_K = 1000
 MOST_CANDIDATES = 2000
 
-_STAND_INS = 500
+_STAND_INS, _BLENDS = 500, 300
 _OVERSAMPLING = 4
 _THINNING = 7
 _SCORES_AT_ONCE = 25_000_000
@@ -50,6 +51,8 @@ class Forecast:
     target: float  # stricter than the one asked for, if documents stood in
     # (queries, k): how many candidates it takes to reach each true neighbour.
     _depths: Doubles = field(repr=False, compare=False)
+    # The forecast for blends of documents, which the candidates must serve too.
+    _blends: "Forecast | None" = field(default=None, repr=False, compare=False)
     codes_alone: Estimate = field(init=False)
     candidates: int | None = field(init=False)  # None if no number up to the most will do
     rescored: Estimate = field(init=False)  # at `candidates`, or else at the most
@@ -59,9 +62,13 @@ class Forecast:
         steps = np.geomspace(self.k, self.most_candidates, 40).round().astype(int)
         settings = sorted(set(steps.tolist()))
         least, reached = smallest_setting(settings, self._recalls, self.target)
+        enough = reached >= self.target
+        if self._blends is not None:
+            least = max(least, self._blends.candidates or self.most_candidates)
+            enough &= self._blends.candidates is not None
         for name, value in (
             ("codes_alone", self.recall_at(self.k)),
-            ("candidates", least if reached >= self.target else None),
+            ("candidates", least if enough else None),
             ("rescored", self.recall_at(least)),
             ("curve", tuple((count, float(self._recalls(count).mean())) for count in settings)),
         ):
@@ -112,17 +119,31 @@ def forecast(
     """Recall@k of `space`'s codes, alone and rescored, on `total` rows that are like `sample`.
 
     The truth is exact search under `reference`, by default `space` itself. With `hamming`, the
-    query is reduced to bits too. Without `queries`, documents stand in for them.
+    query is reduced to bits too. Without `queries`, documents stand in for them, and the
+    candidates must serve blends of documents too.
     """
     rows = space.check(sample)
     target = check_recall(recall)
     total = max(len(rows), total or 0)
-    own = None
+    own = harder = None
     if queries is None:
         if len(rows) < 2:
             raise InputError("measuring recall takes at least 2 vectors, or some queries")
         own = sample_rows(len(rows), _STAND_INS, seed)
-        asked, target = rows[own], stand_in_target(target)
+        asked, target = rows[own], documents_target(target)
+        if len(blended := blends(space, asked, _BLENDS, seed)):
+            harder = forecast(
+                space,
+                rows,
+                total=total,
+                queries=blended,
+                k=k,
+                recall=recall,
+                hamming=hamming,
+                reference=reference,
+                most_candidates=most_candidates,
+                seed=seed,
+            )
     else:
         asked = space.check(queries, "queries")
         asked = asked[sample_rows(len(asked), MAX_QUERIES, seed)]
@@ -164,6 +185,7 @@ def forecast(
         most_candidates=most,
         target=target,
         _depths=found,
+        _blends=harder,
     )
 
 

@@ -180,7 +180,7 @@ class Index:
     def tune(self, recall: float = 0.95, queries: ArrayLike | None = None, k: int = 10) -> Tuning:
         """Measure the least effort that gives this recall@k, and use it from now on.
 
-        Without `queries`, stored vectors stand in, against a stricter target. The index tunes
+        Without `queries`, stored vectors and blends of them stand in. The index tunes
         itself again whenever it has doubled or halved.
         """
         recall, k = check_recall(recall), check_k(k)

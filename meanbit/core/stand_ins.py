@@ -1,0 +1,32 @@
+"""What stands in for real queries, when there are none: stored documents, and blends of them.
+
+Neither kind is safe alone. A document with copies or overlapping chunks finds them at no effort,
+which tells nothing about other queries. Where topics lie far apart, a blend falls between them and
+misses how hard it is to rank within one.
+"""
+
+import numpy as np
+
+from meanbit.core.checks import Floats
+from meanbit.core.space import Space
+
+
+def documents_target(recall: float) -> float:
+    """A document lies nearer to its neighbours than a real query does, so it may miss less."""
+    return 1 - (1 - recall) / 5
+
+
+def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
+    """Queries that vary as the sample does, but lie near no row of it.
+
+    They are somewhat harder than real queries, so tuning holds them to the plain target. A Space
+    without codes gets none: its recall is that of the backend's own graph, which we never lower.
+    """
+    if space.codec is None:
+        return sample[:0]
+    rows = space.normalise(sample)
+    mean = rows.mean(0)
+    weights = np.random.default_rng(seed).standard_normal((count, len(rows)), np.float32)
+    offsets = weights @ (rows - mean) / np.float32(len(rows) ** 0.5)
+    drawn: Floats = offsets + (mean if space.query_mean is None else space.query_mean)
+    return drawn
