@@ -83,6 +83,14 @@ def test_judgements_are_matched_by_id_not_by_row(cli, vectors):
     assert "such as 'd" in cli("eval", "docs.npy", *flags, "asked.jsonl", status=2).err
 
 
+def test_numeric_ids_that_match_row_numbers_by_chance_are_refused(cli, vectors):
+    for query_step, document_step, cause in (7, 1, "id column"), (1, 100, "not in the collection"):
+        rows = (f"{n * query_step} 0 {n * document_step + 5} 1\n" for n in range(90))
+        Path("qrels").write_text("".join(rows))
+        flags = ["--qrels", "qrels", "--queries", "queries.npy"]
+        assert cause in cli("eval", "docs.npy", *flags, status=2).err
+
+
 @pytest.mark.parametrize(("command", "charts"), [("diagnose", 2), ("eval", 4), ("plan", 4)])
 def test_reports_are_self_contained_and_names_stay_text(cli, vectors, command, charts):
     name = "<img src=x onerror=alert(1)>{{7*7}}[bold]\x1b[2J.npy"

@@ -46,7 +46,7 @@ def as_vectors(
     good = (squares >= least) & (squares <= MAX_LENGTH**2)
     if not good.all():
         row = int(good.argmin())
-        fault = _fault(np.atleast_2d(np.asarray(values))[row])
+        fault = _fault(as_matrix(values)[row])
         raise InputError(f"{name}: row {first_row + row} {fault}")
     return rows
 
@@ -55,6 +55,8 @@ def as_matrix(values: ArrayLike, dim: int | None = None, *, name: str = "vectors
     """Check type and shape alone, without reading or copying an array's values."""
     try:
         rows = np.asarray(values)
+        if rows.dtype == object and rows.ndim == 1:  # a pandas column of lists
+            rows = np.array(rows.tolist())
     except ValueError as error:
         raise InputError(f"{name}: {_ragged(values)}. Give every row the same length") from error
     if rows.size == 0:

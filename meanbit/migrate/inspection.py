@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Layout, Store
-from meanbit.adapters.files import open_vectors, read_judgements, read_vectors
+from meanbit.adapters.files import VectorTable, open_vectors, read_judgements, read_vectors
 from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core import diagnosis
 from meanbit.core.blocks import Block
@@ -169,19 +169,22 @@ def judged_ranking(
     asked = load_queries(queries, collection)
     if asked is None:
         raise InputError("judgements need the queries that they judge. Give --queries too")
-    if isinstance(queries, str | os.PathLike):
-        names = open_vectors(queries, role="queries").labels()
-    else:
-        names = [str(row) for row in range(len(asked))]
+    is_file = isinstance(queries, str | os.PathLike)
+    table = open_vectors(queries, role="queries") if is_file else VectorTable(asked)
+    names = table.labels()
     given = qrels if isinstance(qrels, Mapping) else read_judgements(qrels)
     grades = {
         str(query): {str(document): grade for document, grade in judged.items()}
         for query, judged in given.items()
     }
-    if grades.keys().isdisjoint(names):
+    unknown = grades.keys() - set(names)
+    # Numeric ids match some row numbers by chance, which leaves others unmatched on both sides.
+    by_chance = table.ids is None and unknown and len(grades) - len(unknown) < len(names)
+    if len(unknown) == len(grades) or by_chance:
         raise InputError(
-            f"the judgements are for queries such as {next(iter(grades), None)!r}, but the queries "
-            f"have ids such as {names[0]!r}. Give the queries in a file with an id column"
+            f"the judgements are for queries such as {min(unknown, default=None)!r}, but the "
+            f"queries have ids from {names[0]!r} to {names[-1]!r}. Give the queries in a file "
+            "with an id column"
         )
     present = (batch.with_vectors() for batch in walk(collection, pace, "ranking"))
     batches = (

@@ -115,6 +115,10 @@ def test_real_judgements_show_that_the_corpus_mean_can_hurt(real_set):
 
 def test_judgements_that_match_nothing_are_refused(cone):
     rows = cone(50, 8)
-    for judgements, cause in (([{"a": 1}] * 2, "none of"), ([{}] * 2, "no query"), ([], "got 0")):
+    for judgements, cause in (
+        ([{"a": 1}] * 2, "1 of the 1 judged documents"),
+        ([{}] * 2, "no query"),
+        ([], "got 0"),
+    ):
         with pytest.raises(InputError, match=cause):
             compare_scores(rows, rows[:2], judgements)

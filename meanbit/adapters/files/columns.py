@@ -14,8 +14,9 @@ from meanbit.core.errors import InputError
 Kind = Literal["list", "number", "text"]
 
 VECTOR_NAMES = ("embedding", "embeddings", "vector", "vectors", "emb", "vec", "values")
-_ID_NAMES = ("id", "ids", "docid", "documentid", "corpusid", "queryid", "qid", "customid")
-_MORE_ID_NAMES = ("pk", "key", "uuid", "pid")
+# In a batch API's reply, "id" is the request's, and "custom_id" the user's own.
+_ID_NAMES = ("customid", "id", "ids", "docid", "documentid", "corpusid", "queryid", "qid")
+_MORE_ID_NAMES = ("idoid", "pk", "key", "uuid", "pid")
 _ID_SUFFIX = re.compile(r"(?i:[\W_]id)$|[a-z](Id|ID)$")
 _ROW_NUMBER = re.compile(r"|index|idx|row|rowid|rownumber|no|unnamed\d+|(index)?level\d+")
 _NUMBERED = re.compile(r"(.*?)(\d+)")

@@ -38,7 +38,18 @@ def read_parquet(path: Path, column: str | None) -> VectorTable:
         schema = file.schema_arrow
         layout = choose_columns(schema.names, [_kind(kind) for kind in schema.types], column)
         table = spool(_batches(file, schema.names, layout))
+    if table.ids is None:
+        table = VectorTable(table.vectors, _range_index(schema, len(table)))
     return finished(table, layout)
+
+
+def _range_index(schema: Any, count: int) -> Array | None:
+    """pandas keeps an evenly spaced index, such as a slice's, in the metadata and not a column."""
+    match (schema.pandas_metadata or {}).get("index_columns"):
+        case [{"kind": "range", "start": int(start), "stop": int(stop), "step": int(step)}]:
+            if (start, step) != (0, 1) and len(range(start, stop, step)) == count:
+                return np.arange(start, stop, step)
+    return None
 
 
 def _batches(file: Any, names: list[str], layout: Columns) -> Iterator[Batch]:

@@ -27,22 +27,65 @@ def read_json_lines(path: Path, column: str | None) -> VectorTable:
 
 
 def read_json(path: Path, column: str | None) -> VectorTable:
-    """A list of vectors or records, such a list under `data`, or a map from id to vector."""
     document = text.json_document(path)
     if isinstance(document, dict):
-        if isinstance(document.get("data"), list):
-            document = document["data"]
-        elif len(document) > 1 and all(_kind(value) == "list" for value in document.values()):
-            document = [{"id": key, "vector": value} for key, value in document.items()]
+        document = _records_in(document)
     if not isinstance(document, list) or _kind(document) == "list":
         document = [document]
     return _read(((f"record {i}", record) for i, record in enumerate(document, start=1)), column)
+
+
+def _records_in(document: dict[str, Any]) -> Any:
+    """The records of a JSON object, in whichever way a table was laid out in it."""
+    match document:
+        case {"columns": list(names), "data": list(rows)} if _all(list, rows):  # orient="split"
+            index = document.get("index") or range(len(rows))
+            return [
+                {"index": label} | dict(zip(map(str, names), row, strict=True))
+                for label, row in zip(index, rows, strict=True)
+            ]
+        case {"data": list(rows)}:
+            return rows
+    values = list(document.values())
+    if matrix := next((each for each in values if isinstance(each, list) and _vectors(each)), None):
+        # Lists side by side, as Chroma's get returns them.
+        columns = {
+            k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(matrix)
+        }
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if len(values) > 1 and _vectors(values):
+        return [{"id": key, "vector": value} for key, value in document.items()]
+    if not values or not _all(dict, values):
+        return document
+    tables = (each for each in values if len(each) > 1)
+    if any(_vectors(list(each.values())) for each in tables):  # orient="columns", pandas' default
+        return [
+            {"index": label} | {name: cells.get(label) for name, cells in document.items()}
+            for label in values[0]
+        ]
+    if not any("list" in map(_kind, record.values()) for record in values):
+        if len(values) > 1 and all(each.keys() == values[0].keys() for each in values):
+            raise InputError("its rows cannot be told from its columns. Use orient='records'")
+        return document
+    return [{"index": label} | record for label, record in document.items()]
+
+
+def _all(kind: type, values: list[Any]) -> bool:
+    return all(isinstance(each, kind) for each in values)
+
+
+def _vectors(values: list[Any]) -> bool:
+    """Whether these are vectors. One that is missing is reported when its record is read."""
+    present = [each for each in values[:100] if each is not None]
+    return bool(present) and all(_kind(each) == "list" for each in present)
 
 
 def _kind(value: object) -> Kind:
     if isinstance(value, str):
         return "list" if list_items(value) else "text"
     if isinstance(value, list) and value and isinstance(value[0], int | float | str):
+        if isinstance(value[-1], list | dict):
+            return "text"
         return "text" if text.number(str(value[0])) is None else "list"
     return "number" if type(value) in (int, float) else "text"
 
@@ -51,6 +94,8 @@ def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """A record's values by dotted name, which reaches the vector in an embedding API's reply."""
     if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict | list):
         yield from _fields(value[0], name)
+    elif not name and isinstance(value, list) and value and isinstance(value[-1], list):
+        raise InputError("its rows have no column names. Use orient='records'")
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield from _fields(inner, f"{name}.{key}" if name else key)

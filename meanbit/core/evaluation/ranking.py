@@ -94,12 +94,16 @@ def compare_scores_in_batches(
         names.update((seen + row, name) for row, name in enumerate(ids) if name in relevant)
         for search in searches.values():
             search.add(rows)
-    if not names:
+    found = _compare(searches, grades, names, k)
+    # Numeric ids match some row numbers by chance, and those rows are then never retrieved.
+    if 2 * len(names) < len(relevant) and found.rows[0].ndcg.value < 0.01:
+        lacking = relevant.difference(names.values())
         raise InputError(
-            f"judgements: none of the judged documents, such as {next(iter(relevant))!r}, is in "
-            "the collection. Use its ids, or row numbers if it has none"
+            f"judgements: {len(lacking):,} of the {len(relevant):,} judged documents, such as "
+            f"{min(lacking, key=str)!r}, are not in the collection. Use its ids, or row numbers "
+            "if it has none"
         )
-    return _compare(searches, grades, names, k)
+    return found
 
 
 def ndcg(ranked: Sequence[Hashable], grades: Grades, k: int = 10) -> float:

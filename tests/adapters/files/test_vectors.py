@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from meanbit.adapters.files import open_vectors, read_vectors
-from meanbit.core.checks import MAX_DIM
+from meanbit.core.checks import MAX_DIM, as_vectors
 from meanbit.core.errors import InputError
 
 X = np.random.default_rng(0).normal(size=(60, 12)).astype(np.float16).astype(np.float32)
@@ -30,9 +30,15 @@ def titled(path):
 
 
 REPLIES = [
-    {"custom_id": name, "response": {"body": {"data": [{"index": 0, "embedding": row}]}}}
+    {
+        "id": f"request-{row[0]}",
+        "custom_id": name,
+        "response": {"body": {"data": [{"index": 0, "embedding": row}]}},
+    }
     for name, row in zip(NAMES, X.tolist(), strict=True)
 ]
+CHROMA = {"ids": NAMES, "embeddings": X.tolist(), "uris": None, "included": ["embeddings"]}
+MONGO = [{"_id": {"$oid": name}, "v": row} for name, row in zip(NAMES, X.tolist(), strict=True)]
 EXPORTS = {
     "half.npy": (lambda p: np.save(p, X.astype(np.float16)), None),
     "fortran.npy": (lambda p: np.save(p, np.asfortranarray(X, dtype=">f8")), None),
@@ -62,6 +68,14 @@ EXPORTS = {
     "wide.jsonl": (json_lines(NAMED.to_dict("records")), IDS),
     "replies.jsonl": (json_lines(REPLIES), NAMES),
     "map.json": (lambda p: p.write_text(json.dumps(dict(LISTS.values[:, ::2]))), NAMES),
+    "columns.json": (LISTS.to_json, NAMES),
+    "one-column.json": (LISTS[["Embedding"]].set_axis(IDS).to_json, IDS),
+    "split.json": (lambda p: LISTS.to_json(p, orient="split"), NAMES),
+    "wide-split.json": (lambda p: WIDE.set_axis(IDS).to_json(p, orient="split"), IDS),
+    "index.json": (lambda p: LISTS.to_json(p, orient="index"), NAMES),
+    "chroma.json": (lambda p: p.write_text(json.dumps(CHROMA)), NAMES),
+    "mongo.jsonl": (json_lines(MONGO), NAMES),
+    "slice.parquet": (LISTS[["Embedding"]].set_axis(pd.RangeIndex(100, 280, 3)).to_parquet, IDS),
     "lists.parquet": (lambda p: LISTS.to_parquet(p, row_group_size=7), NAMES),
     "wide.parquet": (NAMED.to_parquet, IDS),
     "index.parquet": (lambda p: WIDE.rename(columns=str).set_axis(IDS).to_parquet(p), IDS),
@@ -75,6 +89,10 @@ def test_every_export_gives_the_same_vectors_and_its_ids(tmp_path, name):
     np.testing.assert_allclose(read_vectors(tmp_path / name), X, atol=1e-7)
     found = open_vectors(tmp_path / name).ids
     assert found is None if ids is None else found.tolist() == list(ids)
+
+
+def test_a_column_of_lists_in_memory_is_taken_as_vectors():
+    np.testing.assert_array_equal(as_vectors(LISTS["Embedding"]), X)
 
 
 def test_role_and_column_choose_among_arrays(tmp_path):
@@ -142,6 +160,9 @@ REFUSALS = {
     "utf16.csv": (written("d0,d1\n.1,.2\n".encode("utf-16")), "UTF-8"),
     "ragged.jsonl": (json_lines([[0.1, 0.2], [0.1]]), "line 3 has 1 numbers"),
     "null.jsonl": (json_lines([{"v": [0.1, 0.2]}, {"v": None}]), "line 3 has no 'v'"),
+    "values.json": (lambda p: LISTS.to_json(p, orient="values"), "orient='records'"),
+    "wide.json": (WIDE.to_json, "orient='records'"),
+    "hole.json": (written('{"v": {"0": [0.1, 0.2], "1": null}}'), "record 2 has no 'v'"),
     "deep.jsonl": (written("[" * 100_000), "nest too deeply"),
     "null.parquet": (
         lambda p: pd.DataFrame({"v": [[0.1, 0.2], None]}).to_parquet(p),
@@ -168,6 +189,8 @@ def test_a_bad_file_gets_a_message_with_its_name_and_the_cause(tmp_path, name):
         "named.csv",
         "lists.csv",
         "replies.jsonl",
+        "columns.json",
+        "split.json",
         "lists.parquet",
     ],
 )
