@@ -1,3 +1,4 @@
+import uuid
 import warnings
 
 import numpy as np
@@ -12,7 +13,7 @@ from qdrant_client import models
 import meanbit
 from meanbit.adapters.langchain import FAISS, Chroma, QdrantVectorStore
 from meanbit.core.errors import InputError
-from meanbit.migrate import migrate
+from meanbit.migrate import cutover, migrate, rollback
 
 BACKENDS = ["qdrant", "chroma", "faiss"]
 TEXTS = [str(row) for row in range(60)]
@@ -141,11 +142,68 @@ def test_a_plain_store_that_changed_after_the_migration_is_noticed(corpus, tmp_p
     plain = PlainFAISS.from_texts(TEXTS, Rows(corpus()), ids=TEXTS)
     plain.save_local(str(tmp_path))
     migrate(tmp_path / "index.faiss", scores="original", to=str(tmp_path / "index.upgraded"))
-    plain.delete(["3"])
-    plain.add_texts(["70"])
+    plain.delete(["3", "59"])
+    plain.add_texts(["70", "59"])
     plain.save_local(str(tmp_path))
     with pytest.raises(InputError, match="changed since it was migrated"):
         FAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
+
+
+@pytest.fixture
+def saved(corpus, tmp_path):
+    """A plain store, and its upgrade, which has been cut over, changed and saved."""
+    plain = PlainFAISS.from_texts(TEXTS, Rows(corpus()), ids=TEXTS)
+    plain.save_local(str(tmp_path))
+    migrate(tmp_path / "index.faiss", scores="original", to=tmp_path / "index.upgraded")
+    cutover(tmp_path / "index.faiss")
+    store = FAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
+    store.delete(["0"])
+    store.add_texts(["70"], ids=["70"])
+    store.save_local(str(tmp_path))
+    return plain, store
+
+
+def assert_paired(store):
+    texts = [*TEXTS[10:], "70"]
+    assert [store.similarity_search(text, 1)[0].id for text in texts] == texts
+
+
+def test_late_writes_never_move_vectors_under_saved_documents(saved, corpus, tmp_path):
+    plain, _ = saved
+    plain.delete(["55"])
+    plain.add_texts(["80"], ids=["55"])
+    plain.save_local(str(tmp_path))
+    with pytest.raises(InputError, match="carries only vectors"):
+        cutover(tmp_path / "index.faiss")
+    assert cutover(tmp_path / "index.faiss", changes="discard").ok
+    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus())))
+
+
+def test_the_way_back_that_rollback_names_gives_a_plain_store(saved, corpus, tmp_path):
+    assert "to_plain()" in rollback(tmp_path / "index.faiss").notices[0]
+    saved[1].to_plain().save_local(str(tmp_path))
+    assert_paired(
+        PlainFAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
+    )
+
+
+def test_a_refit_takes_the_documents_along(saved, corpus, tmp_path):
+    source, to = tmp_path / "index.upgraded", tmp_path / "refit.upgraded"
+    migrate(source, scores="original", to=to)
+    with pytest.raises(InputError, match="meanbit cutover"):
+        FAISS.load_local(str(tmp_path), Rows(corpus()), "refit")
+    assert "index_name='refit'" in cutover(source, to=to).notices[0]
+    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus()), "refit"))
+
+
+def test_qdrant_takes_uuids_and_filters_as_langchain_does(open_empty, fitted, corpus):
+    store = open_empty("qdrant", fitted("qdrant", "original", "cosine"), Rows(corpus()))
+    ids = [uuid.uuid4() for _ in TEXTS]
+    store.add_texts(TEXTS, METADATA, ids=ids)
+    store.delete([ids[1]])
+    even = models.FieldCondition(key="metadata.side", match=models.MatchValue(value=0))
+    store.delete(models.Filter(must=[even]))
+    assert {each.id for each in store.similarity_search("7", 99)} == set(map(str, ids[3::2]))
 
 
 def test_faiss_from_texts_needs_to_be_told_the_scores(corpus):

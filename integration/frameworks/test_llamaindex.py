@@ -152,6 +152,12 @@ def test_a_persisted_faiss_store_is_migrated_changed_and_persisted(corpus, tmp_p
     assert sorted(rows(retrieve(index, vectors[7], 99))) == [*range(7), *range(8, 60), 70]
     assert sorted(rows(retrieve(index, vectors[7], 99, filters=EVEN))) == [*range(0, 60, 2), 70]
 
+    store = plain_stores.FaissVectorStore(faiss.IndexFlatL2(24))
+    context = StorageContext.from_defaults(vector_store=store)
+    embedded = index.vector_store.embedded_nodes(index)
+    back = VectorStoreIndex(embedded, storage_context=context, embed_model=MODEL)
+    assert [rows(retrieve(back, vectors[row], 1)) for row in (8, 70)] == [[8], [70]]
+
 
 def test_clearing_a_qdrant_stream_leaves_it_a_stream(open_empty, corpus):
     stream = meanbit.PendingSpace(24, scores="original", codec="rotated", min_rows=20, max_rows=20)

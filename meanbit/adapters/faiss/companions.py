@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from meanbit.adapters.faiss.contents import contents_of_file
+from meanbit.adapters.faiss.upgraded import UpgradedCollection
 from meanbit.adapters.faiss.wrapper import UpgradedIndex
 from meanbit.adapters.faiss.wrapping import wrap
 from meanbit.core import storage
+from meanbit.core.checks import chunks
+from meanbit.core.content import close_rows
 from meanbit.core.errors import InputError
-from meanbit.core.index import Index
 
 _KIND, _VERSION = "list of documents", 1
 
@@ -43,21 +45,22 @@ def check_ids(index: UpgradedIndex, ids: Collection[int]) -> None:
 
 
 def check_source(index: UpgradedIndex, source: Path) -> None:
-    """Refuse an index that lags its plain source, whose documents it is about to be paired with.
-
-    A framework only appends and removes, so a change shows in the count or in the last vector.
-    """
+    """Refuse an index that lags its plain source, whose documents it is about to be paired with."""
     if not source.exists():
         return
     plain, _ = contents_of_file(source)
-    same = _same_ids(index, plain.ids)
-    only_codes = isinstance(index.engine, Index) and index.engine.rescore is None
-    if same and len(plain.ids) and not only_codes:
-        last = plain.read(np.array([len(plain.ids) - 1]))[0]
-        apart = np.linalg.norm(index.reconstruct(plain.ids[-1]) - last)
-        same = bool(apart <= 0.05 * np.linalg.norm(last))
-    if not same:
-        raise InputError(f"{source} has changed since it was migrated. Run meanbit migrate again")
+    view = UpgradedCollection(str(source), index, None)
+
+    def same(part: slice) -> bool:
+        rows = np.arange(part.start, part.stop)
+        expected, held = view.as_stored(plain.read(rows)), index.reconstruct_batch(plain.ids[rows])
+        return bool(close_rows(expected, held, view.tolerance).all())
+
+    if not (_same_ids(index, plain.ids) and all(map(same, chunks(len(plain.ids), plain.dim)))):
+        raise InputError(
+            f"{source} has changed since it was migrated. Run meanbit migrate again or, after a "
+            "cut-over, meanbit cutover"
+        )
 
 
 def _draft(path: Path) -> Path:

@@ -10,7 +10,7 @@ import faiss
 import numpy as np
 
 from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
-from meanbit.adapters.faiss import layouts, plain
+from meanbit.adapters.faiss import documents, layouts, plain
 from meanbit.adapters.faiss import notes as note_files
 from meanbit.adapters.faiss.contents import Contents, changed_while_read, file_version
 from meanbit.adapters.faiss.numbering import Numbering
@@ -137,6 +137,9 @@ class FileStore(Store):
                     f"{copy} is left from an earlier rollback. Rename it, or choose another --to"
                 )
                 checks.append(Check("the target's name", False, detail))
+        if left := documents.documents_of(self._disk):
+            detail = f"{left} belongs to an earlier index. Remove it, or choose another --to"
+            checks.append(Check("the target's name", False, detail))
         return checks
 
     def free_bytes(self) -> int | None:
@@ -169,6 +172,8 @@ class FileStore(Store):
         return self.open(name)
 
     def switch(self, move: Move) -> list[str]:
+        if line := documents.hand_over(Path(move.source), Path(move.to)):
+            return [f"Change the line that loads the store to: {line}"]
         return [
             "Change the line that loads the index to: "
             f"index = meanbit.adapters.faiss.read_index({move.to!r})",
@@ -176,6 +181,12 @@ class FileStore(Store):
         ]
 
     def switch_back(self, move: Move) -> list[str]:
+        if documents.documents_of(Path(move.to)):
+            return [
+                f"{move.to} was saved by a framework, whose documents a rollback cannot carry. "
+                "Load it once more, and make a plain store of it with LangChain's to_plain() or "
+                "LlamaIndex's embedded_nodes(index)."
+            ]
         if move.restored is None:
             return [f"Load {move.source} again, as before. The target stays as it is."]
         return [

@@ -8,10 +8,12 @@ import numpy as np
 
 from meanbit.adapters.contract import Batch, Id
 from meanbit.adapters.faiss import layouts
+from meanbit.adapters.faiss.documents import documents_of
 from meanbit.adapters.faiss.plain import FaissCollection, page
 from meanbit.adapters.faiss.saving import write_index
 from meanbit.adapters.faiss.wrapper import UpgradedIndex
 from meanbit.core.checks import Floats, Ids
+from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
 # What rounding can do to a vector that is read back, as a share of its length.
@@ -71,7 +73,16 @@ class UpgradedCollection(FaissCollection):
             stale = layouts.stale(self.index.engine, self.index.numbering.keys(numbers), vectors)
         return Batch(self._named(numbers), vectors, stale=stale)
 
+    def _refuse_if_a_frameworks(self) -> None:
+        if self._path and (documents := documents_of(self._path)):
+            raise InputError(
+                f"{self.name} was saved with the documents in {documents.name}, and meanbit "
+                "carries only vectors, so it was left as it is. Repeat the source's changes "
+                "through the framework. After a cut-over, --changes discard then settles them"
+            )
+
     def write(self, encoded: Batch) -> None:
+        self._refuse_if_a_frameworks()
         fresh = [i for i in encoded.ids if isinstance(i, str) and i not in self._by_label]
         first = self.index.next_id
         given = dict(zip(fresh, range(first, first + len(fresh)), strict=True))
@@ -84,6 +95,7 @@ class UpgradedCollection(FaissCollection):
         self._changed = True
 
     def delete(self, ids: Sequence[Id]) -> None:
+        self._refuse_if_a_frameworks()
         self.index.discard(self._numbers(ids))
         for each in ids:
             if isinstance(each, str):

@@ -22,6 +22,7 @@ from meanbit.adapters.faiss.companions import (
     upgraded,
     write_rows,
 )
+from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LANGCHAIN
 from meanbit.adapters.faiss.saving import read_index, write_index
 from meanbit.core.errors import InputError
 from meanbit.core.relevance import bounded, score_scale
@@ -170,9 +171,14 @@ class FAISS(langchain_faiss.FAISS):
         index = read_index(index_path)
         rows = read_rows(rows_path, index)
         if rows is None:
-            check_source(index, index_path.with_suffix(".faiss"))
+            if not (source := index_path.with_suffix(".faiss")).exists():
+                raise InputError(
+                    f"the documents are in neither {rows_path} nor LangChain's own files. After a "
+                    "refit, run meanbit cutover"
+                )
+            check_source(index, source)
             old = langchain_faiss.FAISS.load_local(
-                folder_path,
+                str(source.parent),
                 embeddings,
                 index_name,
                 allow_dangerous_deserialization=allow_dangerous_deserialization,
@@ -182,6 +188,22 @@ class FAISS(langchain_faiss.FAISS):
         documents = {n: Document(text, id=n, metadata=about) for n, text, about in rows.values()}
         names = {number: row[0] for number, row in rows.items()}
         return cls(embeddings, index, InMemoryDocstore(documents), names, **kwargs)
+
+    def to_plain(self) -> langchain_faiss.FAISS:
+        """LangChain's own store, with these documents and their vectors in a flat index."""
+        with self.index.lock:
+            names = self.index_to_docstore_id
+            flat = faiss.IndexFlat(self.index.d, self.index.metric_type)
+            flat.add(self.index.reconstruct_batch(np.array(list(names), np.int64)))
+            return langchain_faiss.FAISS(
+                self.embedding_function,
+                flat,
+                InMemoryDocstore(dict(zip(names.values(), _documents(self), strict=True))),
+                dict(enumerate(names.values())),
+                self.override_relevance_score_fn,
+                self._normalize_L2,
+                self.distance_strategy,
+            )
 
     def serialize_to_bytes(self) -> NoReturn:
         raise InputError("an upgraded index cannot be pickled. Call save_local")
@@ -196,7 +218,8 @@ class FAISS(langchain_faiss.FAISS):
 
 
 def _paths(folder: str, name: str) -> tuple[Path, Path]:
-    return Path(folder, f"{name}.upgraded"), Path(folder, f"{name}.documents.json")
+    home = Path(folder).expanduser()
+    return home / (name + INDEX_SUFFIX), home / (name + LANGCHAIN)
 
 
 def _documents(store: Any) -> list[Document]:

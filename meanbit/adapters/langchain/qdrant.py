@@ -18,9 +18,11 @@ ID_KEY = "document_id"
 _POINT_NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 
-def point_id(document_id: str | int) -> str | int:
+def point_id(document_id: Any) -> Any:
     """Qdrant takes only numbers and UUIDs. Any other id becomes a UUID derived from it."""
-    if isinstance(document_id, int) or _POINT_NUMBER.fullmatch(document_id):
+    if not isinstance(document_id, str):
+        return document_id
+    if _POINT_NUMBER.fullmatch(document_id):
         return int(document_id)
     try:
         uuid.UUID(document_id)
@@ -69,8 +71,10 @@ class QdrantVectorStore(langchain_qdrant.QdrantVectorStore):
         document_id = stored if ours else str(scored_point.id)
         return Document(payload.get(content_key, ""), id=document_id, metadata=metadata)
 
-    def delete(self, ids: list[Any] | None = None, **kwargs: Any) -> bool | None:
-        return super().delete(ids and [point_id(each) for each in ids], **kwargs)
+    def delete(self, ids: Any = None, **kwargs: Any) -> bool | None:
+        """`ids` may also be a filter or selector, which LangChain passes on to the client."""
+        listed = isinstance(ids, list | tuple | set)
+        return super().delete(list(map(point_id, ids)) if listed else ids, **kwargs)
 
     def get_by_ids(self, ids: Sequence[str | int], /) -> list[Document]:
         return super().get_by_ids([point_id(each) for each in ids])

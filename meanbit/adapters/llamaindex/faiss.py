@@ -27,6 +27,7 @@ from meanbit.adapters.faiss.companions import (
     upgraded,
     write_rows,
 )
+from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LLAMAINDEX
 from meanbit.adapters.faiss.saving import read_index, write_index
 from meanbit.adapters.llamaindex.queries import closeness, mmr_settings, scale_for
 from meanbit.core.errors import InputError
@@ -67,6 +68,18 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
                 row[:] = _row(node)
         self._hold(self._rows)
         index.storage_context.index_store.add_index_struct(structure)
+
+    def embedded_nodes(self, index: Any) -> list[BaseNode]:
+        """The nodes of `index` with their vectors, to build an index over another store."""
+        with self.client.lock:
+            node_ids = index.index_struct.nodes_dict
+            nodes: list[BaseNode] = index.docstore.get_nodes(
+                [node_ids.get(row[0], row[0]) for row in self._rows.values()]
+            )
+            vectors = self.client.reconstruct_batch(np.array(list(self._rows), np.int64))
+        for node, vector in zip(nodes, vectors, strict=True):
+            node.embedding = vector.tolist()
+        return nodes
 
     def _known_rows(self) -> dict[int, Any]:
         if any(row[2] is None for row in self._rows.values()):
@@ -198,4 +211,4 @@ def _row(node: BaseNode) -> list[Any]:
 def _paths(persist_path: str, fs: Any) -> tuple[Path, Path]:
     if fs is not None and "file" not in fs.protocol:
         raise InputError("an upgraded index is mapped from disk, so it needs a local folder")
-    return Path(persist_path).with_suffix(".upgraded"), Path(persist_path).with_suffix(".nodes")
+    return Path(persist_path).with_suffix(INDEX_SUFFIX), Path(persist_path).with_suffix(LLAMAINDEX)
