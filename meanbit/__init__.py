@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from meanbit.core.index import Index
     from meanbit.core.thresholds import translate_threshold, unrelated_threshold
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Block",

@@ -80,6 +80,7 @@ def test_a_stopped_rollback_goes_on_as_its_message_says(cli, vectors, changes, r
     index.remove_ids(np.arange(100, 1200))
     write_index(index, "upgraded")
     assert f"--changes {changes}" in cli("rollback", *store, status=1).err
+    assert cli("status", *store, "--json").json["phase"] == "cut over"
     assert "rolled back" in cli("rollback", *store, "--changes", changes).out
     restored = Path("upgraded.restored.faiss")
     assert (faiss.read_index(str(restored)).ntotal if restored.exists() else None) == rows

@@ -158,3 +158,21 @@ def test_a_bad_row_or_a_taken_target_stops_it_before_any_write(source, to, vecto
     with pytest.raises(InputError, match=r"row 1000 .* duplicate of id '0a'"):
         migrate(tmp_path / "twice.npz", to=to, scores="original")
     assert not list(tmp_path.glob("target*"))
+
+
+@pytest.mark.parametrize("factory", ["IDMap,IVF8,Flat", "IVF8,Flat"])
+def test_lists_with_a_hash_table_are_migrated_and_restored(build, vectors, tmp_path, to, factory):
+    plain = faiss.index_factory(32, factory)
+    plain.train(vectors)
+    faiss.extract_index_ivf(plain).set_direct_map_type(faiss.DirectMap.Hashtable)
+    ids = np.arange(1500) * (3 if "IDMap" in factory else 1)
+    plain.add_with_ids(vectors, ids) if "IDMap" in factory else plain.add(vectors)
+    faiss.write_index(plain, source := str(tmp_path / "lists.faiss"))
+    migrate(source, to=to, scores="original")
+    cutover(source, to=to)
+    index = read_index(to)
+    index.add_with_ids(-vectors[:1], [9000])
+    write_index(index, to)
+    assert rollback(source, to=to).ok and verify(source, to=to).ok
+    restored = open_store(to + ".restored.faiss").open(None).read([9000, int(ids[7])])
+    np.testing.assert_array_equal(restored.vectors, [vectors[7], -vectors[0]])

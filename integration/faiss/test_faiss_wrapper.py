@@ -282,7 +282,7 @@ def test_blocks_projections_and_query_means(build, vectors, queries, tmp_path, c
     ],
 )
 def test_a_stream_is_searchable_before_and_after_the_freeze(vectors, tmp_path, scores, codec, kind):
-    pending = meanbit.PendingSpace(32, scores=scores, codec=codec, min_rows=100)
+    pending = meanbit.PendingSpace(32, scores=scores, metric="cosine", codec=codec, min_rows=100)
     index = wrap(faiss.IndexFlatIP(32), pending, kind=kind)
     seen = []
     for start in range(0, 300, 30):
@@ -295,6 +295,17 @@ def test_a_stream_is_searchable_before_and_after_the_freeze(vectors, tmp_path, s
         np.testing.assert_allclose(found, 1, atol=1e-5)
     assert (seen[0], seen[-1]) == (meanbit.PendingSpace, meanbit.Space)
     np.testing.assert_array_equal(index.reconstruct_n(), vectors[:300])
+
+
+@pytest.mark.parametrize("kind", [faiss.IndexFlatIP, faiss.IndexFlatL2])
+def test_a_stream_that_names_no_metric_ranks_as_its_index_does(vectors, queries, kind):
+    plain, index = kind(32), wrap(kind(32), meanbit.PendingSpace(32, scores="original"))
+    for part in vectors[:100], vectors[100:]:
+        plain.add(part)
+        index.add(part)
+        found = index.search(queries, 3)[0]
+        np.testing.assert_allclose(found, plain.search(queries, 3)[0], atol=1e-5)
+    assert isinstance(index.space, meanbit.Space)
 
 
 def test_a_monitor_hears_of_writes_and_results(build, fitted, vectors, queries):

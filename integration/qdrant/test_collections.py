@@ -12,9 +12,9 @@ import meanbit
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
 from meanbit import InputError, SpaceError
-from meanbit.adapters.qdrant import companion, methods, rebuild, repair, wrap
+from meanbit.adapters.qdrant import companion, downgrade, methods, rebuild, repair, wrap
 from meanbit.adapters.qdrant.flow import run
-from meanbit.migrate import cutover, migrate, rollback
+from meanbit.migrate import cutover, migrate, rollback, status, verify
 
 
 def stored_record(client, name):
@@ -283,3 +283,46 @@ def test_the_monitor_sees_writes_and_scores(fit, cone, scores, metric):
     assert not alarms
     client.upload_collection("docs", vectors[:, ::-1])
     assert [alarm.source for alarm in alarms] == ["docs"]
+
+
+def test_downgrade_leaves_a_plain_collection_whatever_its_history(engine, cone):
+    client, name, vectors = wrap(engine.client), engine.name(), cone(100, DIM)
+    client.create_collection(name, params(DIM))
+    client.upsert(name, points(vectors))
+    migrate(client, name, scores="original", in_place=True)
+    cutover(client, name)
+    migrate(client, name, scores="centred", in_place=True)
+    assert "downgrade(client" in rollback(client, name).notices[0]
+    assert client.space(name).scores == "original"
+    for _ in range(2):
+        downgrade(client, name)
+        assert client.space(name) is None and not our_names(engine.client, name)
+    assert not engine.client.get_collection(name).config.metadata
+    assert client.query_points(name, vectors[7]).points[0].id == 7
+    assert client.count(name).count == 100
+
+
+@pytest.mark.parametrize("cut_over", [False, True])
+def test_a_migration_in_place_notices_that_its_vector_is_gone(engine, cone, cut_over):
+    client, name = wrap(engine.client), engine.name()
+    client.create_collection(name, params(DIM))
+    client.upsert(name, points(cone(100, DIM)))
+    migrate(client, name, scores="original", in_place=True)
+    if cut_over:
+        cutover(client, name)
+    downgrade(client, name)
+    assert "To start again" in status(client, name).next_step
+    for step in verify, cutover:
+        with pytest.raises(InputError, match="no longer has the vector"):
+            step(client, name)
+    assert not our_names(engine.client, name)
+    migrate(client, name, scores="original", in_place=True)
+    assert cutover(client, name).ok and client.space(name) is not None
+
+
+def test_a_stream_takes_the_collections_metric_and_a_codec_that_qdrant_can_use(engine, cone):
+    client, name = wrap(engine.client), engine.name()
+    pending = meanbit.PendingSpace(DIM, scores="original", min_rows=50, max_rows=50)
+    client.create_collection(name, params(DIM, "euclid"), space=pending)
+    client.upsert(name, points(cone(60, DIM)))
+    assert (client.space(name).metric, client.space(name).codec) == ("euclid", "rotated")

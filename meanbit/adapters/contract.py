@@ -172,6 +172,10 @@ class Collection(ABC):
     fast_reads: bool = False
     """Whether reading is so cheap that every vector is checked before the first write."""
 
+    def carries(self, fingerprint: str) -> bool:
+        """Whether records are written in this Space, even if it does not serve yet."""
+        return self.space is not None and self.space.fingerprint == fingerprint
+
     def to_score(self, reported: float) -> float:
         """Turn a score or distance as this backend reports it into `Space.score`'s convention."""
         return -reported if self.metric == "euclid" else reported

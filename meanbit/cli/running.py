@@ -25,7 +25,7 @@ def run(
         if report is not None:
             from meanbit.cli.page import check_destination
 
-            check_destination(report)
+            check_destination(report := report.expanduser())
         with progress_bars() as progress:
             result = function(progress=progress, **options)
         _print(result, as_json, report)
@@ -88,7 +88,7 @@ def _write(text: str) -> None:
 
 
 def _fail(message: str, status: int, as_json: bool, differences: Any = ()) -> NoReturn:
-    details = [f"  {each}" for each in differences if str(each) not in message]
+    details = [f"  {each}" for each in differences if each.detail not in message]
     print(printable("\n".join([f"meanbit: {message}", *details])), file=sys.stderr)
     if as_json:
         found = {"ok": False, "error": message, "status": status, "differences": differences}

@@ -1,7 +1,8 @@
 """A Space for a collection that starts empty, and so has no sample yet."""
 
 import json
-from dataclasses import KW_ONLY, asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -14,18 +15,27 @@ from meanbit.core.settings import check_settings
 from meanbit.core.space import Space
 
 
+class _Default(str):
+    """A setting that the user left out."""
+
+
+_COSINE: Any = _Default("cosine")
+_ALLOCATED = _Default("allocated")
+
+
 @dataclass(frozen=True)
 class PendingSpace:
     """The settings of a Space that is fitted once the stream's mean has settled.
 
-    That is after `min_rows` vectors at the earliest, and `max_rows` at the latest.
+    That is after `min_rows` vectors at the earliest, and `max_rows` at the latest. A `metric` or
+    `codec` that is left out is the store's, or else cosine and "allocated".
     """
 
     dim: int
     _: KW_ONLY
     scores: Scores
-    metric: Metric = "cosine"
-    codec: str | None = "allocated"
+    metric: Metric = _COSINE
+    codec: str | None = _ALLOCATED
     code_bytes: int | None = None
     min_rows: int = 1000
     max_rows: int = 20_000
@@ -34,6 +44,11 @@ class PendingSpace:
         check_settings(check_dim(self.dim), self.scores, self.metric, self.codec, self.code_bytes)
         check_count("min_rows", self.min_rows, 2, 1_000_000)
         check_count("max_rows", self.max_rows, self.min_rows, 1_000_000)
+
+    def with_defaults(self, **settings: Any) -> "PendingSpace":
+        """With these settings in place of those that the user left out."""
+        unset = (name for name in settings if isinstance(getattr(self, name), _Default))
+        return replace(self, **{name: settings[name] for name in unset})
 
     def check(self, vectors: ArrayLike, name: str = "vectors") -> Floats:
         nonzero = needs_direction(self.metric, self.scores)
@@ -51,11 +66,12 @@ class PendingSpace:
         return running.spread > 1e-9 and (running.settled or len(vectors) >= self.max_rows)
 
     def fit(self, vectors: ArrayLike) -> Space:
+        plain = self.with_defaults(metric="cosine", codec="allocated")
         return fit(
             self.check(vectors),
             scores=self.scores,
-            metric=self.metric,
-            codec=self.codec,
+            metric=plain.metric,
+            codec=plain.codec,
             code_bytes=self.code_bytes,
         )
 

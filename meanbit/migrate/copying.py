@@ -106,8 +106,8 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
         return False
     if state.phase in (Phase.CUTTING_OVER, Phase.ROLLING_BACK):
         raise InputError(f"this migration is {state.phase}. {session.next_step()}")
-    if not state.in_place and state.target and not session.if_present(session.target):
-        return False  # The operator deleted the target to start again.
+    if state.target and not session.if_present(session.target):
+        return False  # The operator deleted or replaced the target to start again.
     if state.phase == Phase.CUT_OVER:
         raise InputError(
             f"{state.name} has been cut over to {state.to}, so copying again would delete live "
@@ -177,6 +177,9 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
     notices = [*prepared.notices, *report.notices]
+    stored = session.pace.retry(lambda: target.candidates(K))
+    if stored and forecast and forecast.candidates and stored > 2 * forecast.candidates:
+        notices.append(f"It rescores {stored:,} candidates until you run {session.command('tune')}")
     return replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
 
 

@@ -24,6 +24,10 @@ SUSPICIOUS_SHARE = 0.5
 SUSPICIOUS_FROM = 10
 
 
+class Suspicious(CheckFailed):
+    """A merge that stopped before its first write, since most of the records had changed."""
+
+
 @dataclass(frozen=True)
 class Merged:
     changes: Changes = field(default_factory=Changes)
@@ -128,7 +132,7 @@ class _Merge:
             and replaced > max(SUSPICIOUS_FROM, SUSPICIOUS_SHARE * had)
         ):
             verb = "rollback" if self.back else "cutover"
-            raise CheckFailed(
+            raise Suspicious(
                 f"{replaced:,} of the {had:,} records that the {side} had at the cut-over are "
                 f"changed or gone, as if it was emptied or rebuilt, so the {self.side} was left "
                 f"as it is. If these are real writes: {self.session.command(verb)} "

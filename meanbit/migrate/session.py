@@ -82,8 +82,13 @@ class Session:
         """The target, opened afresh. In place, the source as seen through the new Space."""
         state = self.state
         if state.in_place:
-            space = load_space(self.notes, state.fingerprint)
-            return self.pace.retry(lambda: self.there.extend(self.source(), state.layout, space))
+            source, space = self.source(), load_space(self.notes, state.fingerprint)
+            if not source.carries(state.fingerprint):
+                raise NotFound(
+                    f"{source.name} no longer has the vector that this migration added, so it was "
+                    f"replaced or rebuilt. To start again: {self.command('migrate')}"
+                )
+            return self.pace.retry(lambda: self.there.extend(source, state.layout, space))
         target = self.pace.retry(partial(self.there.reopen, state.target, state.vector))
         ours = target.space is not None and (
             target.space.fingerprint == state.fingerprint

@@ -11,7 +11,7 @@ from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
 from meanbit.migrate import checking, mirroring
 from meanbit.migrate.baseline import Baseline
-from meanbit.migrate.merging import Merged, Policy, merge
+from meanbit.migrate.merging import Merged, Policy, Suspicious, merge
 from meanbit.migrate.reports import Changes, OnProgress, Recall, Refused, SwitchReport
 from meanbit.migrate.session import Session, open_session
 from meanbit.migrate.state import BEFORE_SWITCH, SWITCHED, Phase, load_space
@@ -66,6 +66,8 @@ def cutover(
             elif state.phase == Phase.CUTTING_OVER and not state.in_place:
                 # The switch may not have happened, and the source may have run on for hours.
                 caught_up = merge(session, back=False, policy=changes).changes
+            elif state.in_place:
+                session.target()  # Refuses a collection that has lost our vector.
             if state.phase != Phase.CUT_OVER:
                 told = session.pace.retry(partial(session.there.switch, session.state.move))
                 session.update(phase=Phase.CUT_OVER)
@@ -171,7 +173,11 @@ def rollback(
                 if state.in_place:
                     caught_up = _bring_back_previous(session)
                 else:
-                    carried = merge(session, back=True, policy=changes)
+                    try:
+                        carried = merge(session, back=True, policy=changes)
+                    except Suspicious:
+                        session.update(phase=state.phase)  # Nothing has been written.
+                        raise
                     caught_up, told = carried.changes, carried.notices
                 told = [*pace.retry(partial(session.there.switch_back, session.state.move)), *told]
                 session.update(phase=Phase.ROLLED_BACK)

@@ -14,6 +14,7 @@ from meanbit.migrate.session import Session, open_session
 from meanbit.migrate.state import BEFORE_SWITCH, Phase
 
 DEFAULT_RECALL = 0.95
+_UNDOING = (Phase.ROLLING_BACK, Phase.ROLLED_BACK)
 
 
 def verify(
@@ -82,7 +83,7 @@ def _migration(session: Session, queries: Any, goal: float) -> checking.Outcome:
         outcome = checking.check_copy(source, target, pace, examiner)
         checking.check_recall_met(outcome, examiner, goal, queries, session.command("tune"))
         return outcome
-    back = state.phase in (Phase.ROLLING_BACK, Phase.ROLLED_BACK)
+    back = state.phase in _UNDOING
     if back:
         outcome = checking.Outcome(pace.retry(session.source().count))
     else:
@@ -110,8 +111,16 @@ def _after(session: Session, outcome: checking.Outcome) -> str:
         return f"Repair it: {session.command('migrate')}"
     if kinds.isdisjoint({"late write", "conflict"}):
         return "Rebuild our encoding by migrating the live collection to a new target."
-    verb = "rollback" if phase in (Phase.ROLLING_BACK, Phase.ROLLED_BACK) else "cutover"
+    verb = "rollback" if phase in _UNDOING else "cutover"
     return f"Settle any conflicts, and recover the late writes: {session.command(verb)}"
+
+
+def _has_lost_our_vector(session: Session) -> bool:
+    state = session.state
+    if not state.in_place or not state.target or state.phase in _UNDOING:
+        return False
+    source = session.if_present(session.source)
+    return source is not None and not source.carries(state.fingerprint)
 
 
 def status(
@@ -150,6 +159,8 @@ def status(
         next_step = "Wait for the run to end." if running else session.next_step()
         if copied and target_rows is None:
             next_step = f"The target has been deleted. To start again: {session.command('migrate')}"
+        elif _has_lost_our_vector(session):
+            next_step = f"Our vector is gone from it. To start again: {session.command('migrate')}"
         elif source_rows is None and state.phase == Phase.CUT_OVER:
             next_step = "The source has been deleted, so nothing is left to do."
         return Status(

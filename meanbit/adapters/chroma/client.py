@@ -118,7 +118,7 @@ class WrappedClient:
             )
         if not isinstance(space, Space | PendingSpace):
             raise InputError(f"space must come from meanbit.fit, not be a {type(space).__name__}")
-        _check_request(space, **arguments)
+        space = _for_request(space, **arguments)
         link = self._link
         if await link.find(name) or not await self._build(name, space, arguments):
             if not get_or_create:
@@ -142,13 +142,14 @@ class WrappedClient:
         return await creation.create(self._link, name, space, schema, metadata, draft) is not None
 
 
-def _check_request(
+def _for_request(
     space: Space | PendingSpace,
     metadata: dict[str, Any] | None = None,
     configuration: dict[str, Any] | None = None,
     schema: Any = None,
     **_: Any,
-) -> None:
+) -> Space | PendingSpace:
+    """The Space to create it with, once the request is known to fit it."""
     if metadata:
         validate_metadata(metadata)
     check_metadata(metadata)
@@ -158,11 +159,14 @@ def _check_request(
     if schema is not None:
         asked.append(schema.keys["#embedding"].float_list.vector_index.config.space)
     for metric, distance in DISTANCES.items():
+        if distance in asked and isinstance(space, PendingSpace):
+            space = space.with_defaults(metric=metric)
         if distance in asked and metric != space.metric:
             raise InputError(
                 f"the collection is to use the distance {distance!r}, but the Space has the metric "
                 f"{space.metric!r}. Fit it with metric={metric!r}, or leave the distance out"
             )
+    return space
 
 
 async def _check_existing(link: Link, model: Model, space: Space | PendingSpace) -> None:
@@ -183,6 +187,7 @@ async def _check_existing(link: Link, model: Model, space: Space | PendingSpace)
     if isinstance(space, Space):
         same = state.space is not None and state.space.fingerprint == space.fingerprint
     else:
+        space = space.with_defaults(metric=state.plan.metric)
         fields = ("dim", "metric", "scores", "codec")
         same = all(getattr(space, field) == getattr(state.plan, field) for field in fields)
     if not same:

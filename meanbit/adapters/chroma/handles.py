@@ -54,6 +54,11 @@ class _Handle:
 
 
 class WrappedCollection(_Handle, Collection):  # type: ignore[override]
+    @property
+    def space(self) -> Space | None:
+        finish(self._client.current())
+        return super().space
+
     def warm(self) -> None:
         """Load a compact collection's codes now, and not on the first query."""
         finish(self._warm())

@@ -139,12 +139,18 @@ def inverted_ids(index: Any) -> Ids:
     return np.concatenate([np.empty(0, np.int64), *parts])
 
 
+def map_afresh(lists: Any) -> None:
+    lists.set_direct_map_type(faiss.DirectMap.NoMap)
+    lists.set_direct_map_type(faiss.DirectMap.Hashtable)
+
+
 def _with_direct_map(index: Any, owned: bool) -> Any:
     # A FastScan index that was read from a file has no decoder, and crashes on reconstruct.
     lacks_decoder = getattr(index, "fine_quantizer", True) is None
-    if index.direct_map.no() or lacks_decoder:
+    # FAISS leaves rows that were added without ids out of a hash table, so that is built again.
+    if index.direct_map.type != faiss.DirectMap.Array or lacks_decoder:
         index = index if owned else faiss.deserialize_index(faiss.serialize_index(index))
-        index.set_direct_map_type(faiss.DirectMap.Hashtable)
+        map_afresh(index)
         decoder = getattr(index, "pq", None) or getattr(index, "aq", None)
         if decoder is not None and getattr(index, "fine_quantizer", True) is None:
             index.fine_quantizer = decoder
@@ -181,7 +187,8 @@ def _untransform(index: Any, inner: Contents) -> Contents:
             raise _unsupported(index, "it shortens vectors after normalising them")
         lossy = (
             f"This index keeps {inner.dim} of {index.d} dimensions, so the vectors read from it "
-            "are lossy. For the best results, migrate from the original vectors."
+            "are lossy. Queries will be compared whole, so scores and cut-offs change. For the "
+            "best results, migrate from the original vectors."
         )
 
     def read(rows: Ids) -> Floats:

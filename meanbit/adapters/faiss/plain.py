@@ -8,7 +8,7 @@ import faiss
 import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
-from meanbit.adapters.faiss.contents import Contents, contents_of, contents_of_file
+from meanbit.adapters.faiss.contents import Contents, contents_of, contents_of_file, map_afresh
 from meanbit.adapters.faiss.engine import from_score, to_score
 from meanbit.adapters.faiss.natives import write_native
 from meanbit.adapters.files import SUFFIXES, VectorTable, open_vectors
@@ -186,12 +186,14 @@ class RestoredCollection(FaissCollection):
             index = faiss.deserialize_index(faiss.serialize_index(self._template))
             index.reset()
             if (lists := faiss.try_extract_index_ivf(index)) is not None:
-                lists.set_direct_map_type(faiss.DirectMap.Hashtable)  # which takes any ids
+                lists.set_direct_map_type(faiss.DirectMap.NoMap)  # which takes any ids
             if positional:
                 index.add(batch.vectors)
             else:
                 index = faiss.IndexIDMap2(index) if self.renumbers else index
                 index.add_with_ids(batch.vectors, np.array(ids, np.int64))
+            if lists is not None:
+                map_afresh(lists)
             write_native(index, self._path)
         self._changed = False
 

@@ -43,8 +43,13 @@ def _version(path: Path) -> object:
     return file_version(path / MANIFEST if path.is_dir() else path) if is_upgraded(path) else None
 
 
-def read_index(path: StrPath, *, monitor: DriftMonitor | None = None) -> UpgradedIndex:
-    """Open what `meanbit migrate` or `write_index` wrote. Rescoring vectors stay on disk."""
+def read_index(
+    path: StrPath, io_flags: int = 0, *, monitor: DriftMonitor | None = None
+) -> UpgradedIndex:
+    """Open what `meanbit migrate` or `write_index` wrote.
+
+    Rescoring vectors always stay on disk, so FAISS's `io_flags` have no effect.
+    """
     place = Path(path).expanduser().resolve()
     if not place.exists():
         raise InputError(f"there is no index at {path}. Check the path")

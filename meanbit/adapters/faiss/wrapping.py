@@ -98,6 +98,18 @@ def _space_for(
         return pending.fit(source.read(sample_rows(len(source.ids), FIT_ROWS)))
     if not isinstance(space, Space | PendingSpace):
         raise InputError(f"space must come from meanbit.fit, not be a {type(space).__name__}")
+    if isinstance(space, PendingSpace):
+        space = space.with_defaults(metric=source.metric, codec="rotated" if kind else "allocated")
+    return _checked(source, space, scores, kind, rescore)
+
+
+def _checked(
+    source: Contents,
+    space: Space | PendingSpace,
+    scores: Scores | None,
+    kind: str | None,
+    rescore: Rescore | None,
+) -> Space | PendingSpace:
     if scores not in (None, space.scores):
         raise InputError(f"the Space has scores={space.scores!r}. Leave out `scores`")
     if space.dim != source.dim:

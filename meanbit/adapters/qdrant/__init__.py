@@ -40,6 +40,7 @@ __all__ = [
     "WrappedShard",
     "best_quantization",
     "create_shard",
+    "downgrade",
     "rebuild",
     "repair",
     "wrap",
@@ -109,6 +110,15 @@ def rebuild(
     """
     with _opened(client, collection_name) as (raw, name):
         return run(raw, recovery.rebuild(name, space, scores, vector))
+
+
+def downgrade(client: Any, collection_name: str | None = None, *, on_disk: bool = False) -> None:
+    """Remove our vector and metadata, which leaves a plain collection with all of its points.
+
+    The original vector moves back into RAM, unless `on_disk`.
+    """
+    with _opened(client, collection_name) as (raw, name):
+        run(raw, recovery.downgrade(name, on_disk=on_disk))
 
 
 @contextlib.contextmanager

@@ -112,7 +112,7 @@ def _planned(arguments: Arguments) -> Flow[tuple[Arguments, Record | None, Ours 
     check_choice("quantization", quantization, ("binary", "turbo"))
     vectors = schema.dense_vectors(settings.get("vectors_config"))
     theirs = schema.choose_vector(vectors, wanted)
-    schema.check_fits(space, vectors[theirs])
+    space = schema.suited(space, vectors[theirs])
     if isinstance(space, PendingSpace):
         if quantization != "binary":
             raise InputError("a PendingSpace takes binary quantization. Leave quantization out")

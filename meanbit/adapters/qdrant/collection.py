@@ -74,6 +74,9 @@ class QdrantCollection(Collection):
             self.space = space = ours.space
             self.layout = Layout(space.scores, space.codec or "none", None, "float32")
 
+    def carries(self, fingerprint: str) -> bool:
+        return any(ours.entry.fingerprint == fingerprint for ours in self.setup.written)
+
     def to_score(self, reported: float) -> float:
         return -(reported**2) if self.metric == "euclid" else reported
 

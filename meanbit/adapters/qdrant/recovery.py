@@ -60,6 +60,23 @@ def rebuild(
     return space
 
 
+def downgrade(alias: str, *, on_disk: bool) -> Flow[None]:
+    name = yield from companion.real_name(alias)
+    info = yield call("get_collection", name)
+    record = next(iter((yield from _surviving_records(name, info))), None)
+    vectors = schema.dense_vectors(info.config.params.vectors)
+    if record is not None and record.vector in vectors:
+        # Searches leave our vector first, and the record names it until it is gone.
+        leaving = Record(vector=record.vector, next=record.active or record.next)
+        yield call("update_collection", name, metadata={KEY: leaving.stored()})
+        if not on_disk:
+            yield from upgrade.place(name, record.vector, schema.to_ram(vectors[record.vector]))
+    yield from upgrade.drop_other_vectors(name, [])
+    yield from companion.save_record(name, None)
+    for fingerprint in filter(None, map(fingerprint_in, vectors)):
+        yield from companion.delete_space(name, fingerprint)
+
+
 def _surviving_records(name: str, info: models.CollectionInfo) -> Flow[list[Record]]:
     copies = [(info.config.metadata or {}).get(KEY)]
     spare = yield from companion.read(name, ["record"])

@@ -13,6 +13,7 @@ from meanbit.adapters.qdrant.record import Entry, fingerprint_in
 from meanbit.core.checks import Metric
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
+from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -96,7 +97,15 @@ def check_codec(scores: str, codec: str | None) -> None:
         )
 
 
-def check_fits(space: Any, params: models.VectorParams) -> None:
+def suited(space: Space | PendingSpace, params: models.VectorParams) -> Space | PendingSpace:
+    """A stream takes the vector's metric and Qdrant's codec, unless it names its own."""
+    if isinstance(space, PendingSpace):
+        space = space.with_defaults(metric=METRICS[params.distance], codec="rotated")
+    check_fits(space, params)
+    return space
+
+
+def check_fits(space: Space | PendingSpace, params: models.VectorParams) -> None:
     """Refuse a Space or PendingSpace that is not for this vector."""
     check_codec(space.scores, space.codec)
     metric = METRICS.get(params.distance)
@@ -144,6 +153,10 @@ def datatype(params: models.VectorParams) -> str:
 def to_disk(params: models.VectorParams) -> dict[str, Any]:
     """The fields that move a vector to disk. `memory` overrides `on_disk`, but is newer."""
     return {"on_disk": True} if params.memory is None else {"memory": models.Memory.COLD}
+
+
+def to_ram(params: models.VectorParams) -> dict[str, Any]:
+    return {"on_disk": False} if params.memory is None else {"memory": models.Memory.CACHED}
 
 
 def is_on_disk(params: models.VectorParams) -> bool:

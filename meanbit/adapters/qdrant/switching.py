@@ -63,7 +63,7 @@ def serve(move: Move) -> Flow[list[str]]:
 
 def withdraw(move: Move) -> Flow[list[str]]:
     """For a refit, the older vector has been filled again by now."""
-    name, memo = move.target, move.memo or {}
+    name, memo, older = move.target, move.memo or {}, None
     record = yield from _record(name)
     if record is not None:
         leaving = _find(record, move.fingerprint)
@@ -77,7 +77,13 @@ def withdraw(move: Move) -> Flow[list[str]]:
     yield from companion.delete_space(name, move.fingerprint)
     if memo.get("placement"):
         yield from upgrade.place(name, move.vector or "", memo["placement"])
-    return [f"{name!r} is as it was before the migration, with every write since.", _FOLLOWS]
+    if older is None:
+        return [f"{name!r} is a plain collection again, with every write since.", _FOLLOWS]
+    return [
+        f"{name!r} is back in its earlier Space, with every write since. To make it plain, call "
+        f"meanbit.adapters.qdrant.downgrade(client, {name!r}).",
+        _FOLLOWS,
+    ]
 
 
 def _record(name: str) -> Flow[Record | None]:
