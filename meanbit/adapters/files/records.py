@@ -83,6 +83,9 @@ def _vectors(values: list[Any]) -> bool:
 def _kind(value: object) -> Kind:
     if isinstance(value, str):
         return "list" if list_items(value) else "text"
+    if isinstance(value, list) and len(value) > 1 and isinstance(value[-1], float | None):
+        # A vector with gaps, as pandas writes NaN: reading it names the record.
+        return "text" if isinstance(value[0], list | dict) else "list"
     if isinstance(value, list) and value and isinstance(value[0], int | float | str):
         if isinstance(value[-1], list | dict):
             return "text"

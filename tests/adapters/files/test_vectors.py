@@ -163,6 +163,7 @@ REFUSALS = {
     "values.json": (lambda p: LISTS.to_json(p, orient="values"), "orient='records'"),
     "wide.json": (WIDE.to_json, "orient='records'"),
     "hole.json": (written('{"v": {"0": [0.1, 0.2], "1": null}}'), "record 2 has no 'v'"),
+    "gaps.jsonl": (json_lines([{"v": [None, None]}, {"v": [0.1, 0.2]}]), "coordinate 1 on line 1"),
     "deep.jsonl": (written("[" * 100_000), "nest too deeply"),
     "null.parquet": (
         lambda p: pd.DataFrame({"v": [[0.1, 0.2], None]}).to_parquet(p),
