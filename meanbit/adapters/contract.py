@@ -372,6 +372,33 @@ class Store(ABC):
         """Every `to` that has notes here, so that commands can do without `--to`."""
         return []
 
+    # Finding the migrations that link collections across folders and stores
+
+    def locate(self, name: str) -> str:
+        """An address for the collection of this name or identity, the same wherever it is asked.
+
+        It holds no secret. "" if the collection cannot be told from others, as one in memory.
+        """
+        return self.address
+
+    def signpost(self, source: str, there: Store, to: str) -> bool:
+        """Let `leads(source)` give this target, unless `noted` does. False if that cannot be done.
+
+        Called on the source's store, even if it was opened to read. Never change the source.
+        """
+        return there is self
+
+    def leads(self, identity: str) -> list[str]:
+        """Targets whose notes may concern this collection, though `noted` may not list them.
+
+        Each is a name in this store, or an address for `destination`. None is on a server.
+        """
+        return []
+
+    def relocate(self, identity: str, was: str, now: str) -> str:
+        """What an identity saved with the target `was` means, now that the target is at `now`."""
+        return identity
+
     # Migrating
 
     def remember(self, source: Collection) -> Any:

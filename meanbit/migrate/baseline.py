@@ -50,6 +50,15 @@ def _same(left: bytes, right: bytes) -> bool:
     )
 
 
+def is_saved(notes: Notebook) -> bool:
+    """Whether the target has ever been cut over to."""
+    return notes.get("baseline") is not None
+
+
+def forget(notes: Notebook) -> None:
+    notes.drop_lines("baseline")
+
+
 class Baseline:
     """Saved whole as the note "baseline".
 

@@ -12,7 +12,7 @@ from meanbit.core.evaluation.forecast import split_queries
 from meanbit.core.space import Space, load
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
-from meanbit.migrate import mirroring
+from meanbit.migrate import baseline, guards, mirroring
 from meanbit.migrate.checking import K
 from meanbit.migrate.comparing import stale_ids
 from meanbit.migrate.forecasting import Survey, footprint
@@ -29,6 +29,7 @@ from meanbit.migrate.state import (
     State,
     drop_space,
     load_space,
+    note_creation,
     save_space,
     save_state,
 )
@@ -114,11 +115,7 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
             f"data. Late writes to the source are recovered by: {session.command('cutover')}. "
             "To refit, migrate to a new target"
         )
-    if state.restored not in (None, state.source):
-        raise InputError(
-            f"the rollback restored later writes to {state.restored}, and the source lacks them. "
-            "Migrate that to a new target"
-        )
+    _refuse_if_restored(state)
     if (source.identity, source.vector) != (state.source, state.vector):
         raise InputError(
             f"{session.to} is being filled from another collection or vector than {source.name} "
@@ -133,19 +130,32 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
     return True
 
 
+def _refuse_if_restored(state: State) -> None:
+    if state.restored not in (None, state.source):
+        raise InputError(
+            f"the rollback restored later writes to {state.restored}, and the source lacks them. "
+            "Migrate that to a new target"
+        )
+
+
 def _begin(session: Session, source: Collection, request: Request) -> MigrationReport:
     _refuse_taken_target(session, request)
+    guards.before_overwriting_target(session)
     prepared = prepare(session, source, request)
     space, forecast = prepared.space, prepared.forecast
     if request.in_place and source.space == space:
         return _repair(session, source)
     assert prepared.option.layout is not None
+    warnings = [] if request.in_place else guards.before_copy(session, source)
     previous = source.space if request.in_place else None
     with session.locked():
         _refuse_taken_target(session, request)
         notes, earlier = session.notes, session.saved
         for each in filter(None, (space, previous)):
             save_space(notes, each)
+        if not request.in_place:
+            baseline.forget(notes)  # A deleted target of this name may have left one.
+            note_creation(notes)
         memo = session.pace.retry(lambda: session.home.remember(source))
         state = State(
             phase=Phase.COPYING,
@@ -165,6 +175,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
             previous_fingerprint=previous.fingerprint if previous else None,
         )
         session.saved = save_state(notes, state)
+        session.signpost()
         if earlier:
             kept = {state.fingerprint, state.previous_fingerprint, None}
             for unused in {earlier.fingerprint, earlier.previous_fingerprint} - kept:
@@ -176,7 +187,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
             changes = mirroring.copy(source, target, session.pace)
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
-    notices = [*prepared.notices, *report.notices]
+    notices = [*warnings, *prepared.notices, *report.notices]
     stored = session.pace.retry(lambda: target.candidates(K))
     if stored and forecast and forecast.candidates and stored > 2 * forecast.candidates:
         notices.append(f"It rescores {stored:,} candidates until you run {session.command('tune')}")
@@ -208,11 +219,15 @@ def _resume(session: Session, request: Request) -> MigrationReport:
     source = session.source()
     load_queries(request.queries, source)
     option = pace.retry(lambda: session.there.offer(source, state.layout, in_place=state.in_place))
+    warnings = [] if state.in_place else guards.before_copy(session, source)
     with session.locked():
+        guards.before_overwriting_target(session)
+        session.signpost()
         if state.phase == Phase.ROLLED_BACK:
             # Mirroring would erase writes that reached the target after the rollback.
             if conflicts := merge(session, back=True).conflicts:
                 raise CheckFailed(f"copying again would overwrite one side of a {conflicts}")
+            _refuse_if_restored(session.state)
             source = session.source()
         if state.phase not in BEFORE_SWITCH:
             session.update(phase=Phase.COPYING, restored=None)
@@ -227,6 +242,7 @@ def _resume(session: Session, request: Request) -> MigrationReport:
         _finish(session, target, request)
     action = "resumed" if state.phase == Phase.COPYING else "caught up"
     report = _report(session, target, option, action, changes)
+    report = replace(report, notices=[*warnings, *report.notices])
     if target.space is not None and (action == "resumed" or request.threshold is not None):
         thresholds = Survey(source, request.queries, pace).cutoffs(target.space, request.threshold)
         report = replace(report, thresholds=thresholds)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.errors import CheckFailed
+from meanbit.migrate import guards
 from meanbit.migrate.baseline import SOURCE, TARGET, Baseline
 from meanbit.migrate.comparing import Findings, as_kept, differences, fetch, pick
 from meanbit.migrate.mirroring import Writer
@@ -14,6 +15,7 @@ from meanbit.migrate.reports import Changes, Difference
 from meanbit.migrate.sampling import walk
 from meanbit.migrate.scratch import IdSet
 from meanbit.migrate.session import Session
+from meanbit.migrate.state import Phase
 
 Policy = Literal["carry", "discard"] | None
 """What to do with the other side's changes. None carries them unless most records changed."""
@@ -45,7 +47,7 @@ def merge(session: Session, *, back: bool, policy: Policy = None, write: bool = 
     A record that changed on the receiving side too is a conflict, and is never overwritten.
     Without `write`, what would be carried is reported as late writes.
     """
-    giver = session.if_present(session.target if back else session.source)
+    giver = session.if_present(session.target_as_it_is if back else session.source)
     if giver is None:
         gone = TARGET if back else SOURCE
         return Merged(notices=[f"The {gone} has been deleted, so no late writes were looked for."])
@@ -68,7 +70,7 @@ class _Merge:
         self.session, self.pace, self.baseline = session, session.pace, baseline
         self.back, self.policy, self.write = back, policy, write
         self.side, self.giving_side = (SOURCE, TARGET) if back else (TARGET, SOURCE)
-        self.into = session.source() if back else session.target()
+        self.into = session.source() if back else session.target_as_it_is()
         self.findings, self.discarded = Findings(), 0
         self._writer: Writer | None = None
 
@@ -167,6 +169,8 @@ class _Merge:
     def _writable(self) -> Collection:
         session = self.session
         if self.back:
+            if session.state.phase == Phase.ROLLED_BACK:
+                guards.before_late_write_back(session)
             self.into = self.pace.retry(partial(session.home.restore_point, session.state.move))
             session.update(restored=self.into.identity)
         return self.into

@@ -25,7 +25,7 @@ class Notebook:
     def damaged(self, key: str) -> InputError:
         return InputError(
             f"the saved state of the migration to {self.to} is damaged (its note {key!r}). "
-            "Restore the store from a backup, or migrate to a new target"
+            "Restore the store from a backup, or delete that target with its notes and start again"
         )
 
     def get(self, key: str) -> dict[str, Any] | None:

@@ -13,12 +13,13 @@ from meanbit.adapters.contract import Collection, NotFound, Store
 from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.storage import StrPath
+from meanbit.migrate.finding import Finder, Migration, Place, choose
+from meanbit.migrate.lineage import Handover, Lineage
 from meanbit.migrate.lock import Lock
 from meanbit.migrate.notes import Notebook
 from meanbit.migrate.pacing import Pace
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.state import (
-    AT_REST,
     BEFORE_SWITCH,
     Phase,
     State,
@@ -32,9 +33,16 @@ class Session:
     """`home` is the source's store, and `there` the target's. Most often they are one."""
 
     def __init__(
-        self, home: Store, name: str | None, vector: str | None, to: str | None, pace: Pace
+        self,
+        home: Store,
+        name: str | None,
+        vector: str | None,
+        to: str | None,
+        pace: Pace,
+        finder: Finder,
     ) -> None:
         self.home = self.there = home
+        self.address, self.shown_target, self._finder = home.address, "", finder
         self.name, self.vector, self.given_to, self.pace = name, vector, to, pace
         self.to, self.in_place = "", False
         self.saved: State | None = None
@@ -55,10 +63,6 @@ class Session:
                 "or give its target with --to"
             )
         return self.saved
-
-    @property
-    def shown_target(self) -> str:
-        return self.to if self.there is self.home else self.there.address
 
     def update(self, **changes: Any) -> None:
         self.saved = save_state(self.notes, replace(self.state, **changes))
@@ -101,6 +105,12 @@ class Session:
             )
         return target
 
+    def target_as_it_is(self) -> Collection:
+        """A copy's target after the switch. Its records count, whatever became of its Space."""
+        state = self.state
+        identity = self.lineage(strict=False).stand_in(*self._ends()).identity
+        return self.pace.retry(partial(self.there.reopen, identity, state.vector))
+
     def if_present(self, opener: Callable[[], Collection]) -> Collection | None:
         """`source` or `target`, or None if the operator has deleted it."""
         try:
@@ -108,40 +118,82 @@ class Session:
         except NotFound:
             return None
 
-    def noted(self) -> list[State]:
-        """Every migration whose state is in the target's store."""
-        books = [Notebook(self.there, to, self.pace) for to in self.pace.retry(self.there.noted)]
-        states = (load_state(notes, in_place=kind) for notes in books for kind in (False, True))
-        return [state for state in states if state]
+    def lineage(self, source: str | None = None, *, strict: bool = True) -> Lineage:
+        """The linked migrations, read afresh. Damaged state stops only a `strict` reader."""
+        source = source or self.state.source
+        return Lineage(self._finder.around(self.home, source, self.there, self.to, strict=strict))
 
-    def find(self) -> None:
-        """Without --to: the collection's unfinished migration, or else its latest."""
+    def handover(self, source: str, *, strict: bool = True) -> Handover | None:
+        """What took the writes from this collection of the source's store. None if it is live."""
+        return self.lineage(source, strict=strict).handover(Place.of(self.home, source))
+
+    def onward(self) -> list[Handover]:
+        """How later migrations have handed on the target's writes."""
+        if self.saved is None or self.saved.in_place:
+            return []
+        return self.lineage().onward(*self._ends())
+
+    def _ends(self) -> tuple[Place, Place]:
+        return Place.of(self.home, self.state.source), Place.of(self.there, self.state.target)
+
+    def of(self, migration: Migration) -> "Session":
+        """A session on a linked migration."""
+        state, home = migration.state, migration.home
+        other = Session(home or migration.there, None, state.vector, None, self.pace, self._finder)
+        other.address = home.locate(state.source) if home else "SOURCE"
+        other._adopt(migration)
+        return other
+
+    def signpost(self) -> list[str]:
+        """Let commands on the source find this migration. Returns a notice if they will not."""
+        state = self.state
+        if self.pace.retry(partial(self.home.signpost, state.source, self.there, self.to)):
+            return []
+        return [
+            "This migration could not be noted beside the source, so always give --to. A cut-over "
+            "of the same source to a target elsewhere will not be refused, and would lack the "
+            "writes made to this one."
+        ]
+
+    def find(self, *, undoing: bool = False) -> None:
+        """Without --to: the migration that the operator means."""
         try:
             identity = self.named().identity
         except InputError:
             # In the gap of a switch, no collection has the name.
             identity = None
-        states = [
-            state
-            for state in self.noted()
-            if identity in (state.source, state.target, state.restored or "")
-            or self.name in (state.name, state.alias or "")
-            or (identity is None and self.name is None)
-        ]
-        # A migration from another store is driven from that store, with --to.
-        states = [s for s in states if self.vector in (None, s.vector) and not s.elsewhere]
-        unfinished = [state for state in states if state.phase not in AT_REST]
-        if identity is None and len({state.name for state in states}) != 1:
+
+        def is_meant(migration: Migration) -> bool:
+            state = migration.state
+            # A migration from another store is driven from that store.
+            home = migration.home if state.elsewhere else migration.there
+            if home is not self.home or self.vector not in (None, state.vector):
+                return False
+            target = "" if state.elsewhere else state.target
+            return (
+                identity in (state.source, target, state.restored or "")
+                or self.name in (state.name, state.alias or "")
+                or (identity is None and self.name is None)
+            )
+
+        finder = self._finder
+        found = finder.around(self.home, identity) if identity else finder.noted(self.home)
+        meant = list(filter(is_meant, found))
+        if identity is None and len({each.state.name for each in meant}) != 1:
             self.named()
-        if len(unfinished) > 1:
-            targets = ", ".join(sorted(state.to for state in unfinished))
-            raise InputError(f"several migrations are under way. Choose one with --to: {targets}")
-        if states:
-            self.saved = max(unfinished or states, key=lambda state: state.updated)
-            self.to, self.in_place = self.saved.to, self.saved.in_place
+        if chosen := choose(meant, undoing=undoing):
+            self._adopt(chosen)
+
+    def _adopt(self, migration: Migration) -> None:
+        self.saved, self.there = migration.state, migration.there
+        self.to, self.in_place = migration.notes.to, migration.state.in_place
+        self.shown_target = migration.to
+        if migration.state.elsewhere:
+            self.given_to = migration.to
 
     def aim(self, to: str, *, in_place: bool = False) -> None:
         self.to, self.in_place = to, in_place
+        self.shown_target = to if self.there is self.home else self.there.address
         self.saved = load_state(self.notes, in_place=in_place)
 
     def check_ownership(self) -> None:
@@ -177,7 +229,7 @@ class Session:
     def command(self, verb: str, *flags: str) -> str:
         """A command line for this migration."""
         state = self.saved
-        words = ["meanbit", verb, self.home.address]
+        words = ["meanbit", verb, self.address]
         # A file's name is its identity and its address. Other collections need naming.
         name = self.name or (state.name if state else self.named().name)
         if self.name or not (os.path.isabs(name) or " " in name):
@@ -228,6 +280,7 @@ def open_session(
     write: bool = False,
     write_source: bool = False,
     search: bool = True,
+    undoing: bool = False,
     queries: Any = None,
     progress: OnProgress = None,
     max_rate: float | None = None,
@@ -241,7 +294,7 @@ def open_session(
         with ExitStack() as stack:
             home = stack.enter_context(open_store(store, write=write_home))
             pace.stores.append(home)
-            session = Session(home, name, vector, given, pace)
+            session = Session(home, name, vector, given, pace, Finder(pace, stack, write=write))
             if queries is not None:
                 is_file = isinstance(queries, str | os.PathLike)
                 session.queries_file = os.fsdecode(queries) if is_file else "FILE"
@@ -254,7 +307,7 @@ def open_session(
                 session.aim(there_name or name or session.named().name)
                 session.check_ownership()
             elif search:
-                session.find()
+                session.find(undoing=undoing)
             yield session
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):

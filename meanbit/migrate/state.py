@@ -56,6 +56,11 @@ class State:
     updated: str = ""
 
     @property
+    def is_idle_copy(self) -> bool:
+        """Whether it has a target of its own that no application has been sent to."""
+        return not self.in_place and self.phase in BEFORE_SWITCH
+
+    @property
     def move(self) -> Move:
         return Move(**{field.name: getattr(self, field.name) for field in fields(Move)})
 
@@ -65,8 +70,12 @@ def _key(in_place: bool) -> str:
     return "state-in-place" if in_place else "state"
 
 
+def _now() -> str:
+    return datetime.now(UTC).isoformat()
+
+
 def save_state(notes: Notebook, state: State) -> State:
-    state = replace(state, updated=datetime.now(UTC).isoformat())
+    state = replace(state, updated=_now())
     notes.put(_key(state.in_place), {"version": VERSION, **asdict(state)})
     return state
 
@@ -96,7 +105,23 @@ def load_state(notes: Notebook, *, in_place: bool) -> State | None:
         and isinstance(state.candidates, int | None)
     ):
         raise notes.damaged(_key(in_place))
-    return state
+    if state.to == notes.to:
+        return state
+    places = {key: getattr(state, key) for key in ("name", "source", "to", "target", "restored")}
+    moved: dict[str, Any] = {
+        key: place and notes.store.relocate(place, state.to, notes.to)
+        for key, place in places.items()
+    }
+    return replace(state, **moved)
+
+
+def note_creation(notes: Notebook) -> None:
+    notes.put("created", {"at": _now()})
+
+
+def created_at(notes: Notebook) -> str:
+    """When the target was begun, to compare with `State.updated`. "" if that was not noted."""
+    return str((notes.get("created") or {}).get("at", ""))
 
 
 def save_space(notes: Notebook, space: Space) -> None:

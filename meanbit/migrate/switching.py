@@ -9,12 +9,12 @@ from meanbit.core.checks import check_choice
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
-from meanbit.migrate import checking, mirroring
+from meanbit.migrate import checking, guards, mirroring
 from meanbit.migrate.baseline import Baseline
 from meanbit.migrate.merging import Merged, Policy, Suspicious, merge
 from meanbit.migrate.reports import Changes, OnProgress, Recall, Refused, SwitchReport
 from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import BEFORE_SWITCH, SWITCHED, Phase, load_space
+from meanbit.migrate.state import Phase, load_space
 
 ROUNDS = 3
 POLICIES = (None, "carry", "discard")
@@ -57,14 +57,19 @@ def cutover(
             raise InputError("the switch has been made under another name. Leave --alias out")
         caught_up, outcome, told = Changes(), checking.Outcome(), []
         with session.locked():
+            later = guards.later_cutovers(session) if state.phase == Phase.CUT_OVER else []
+            unposted = session.signpost()
             if state.phase == Phase.COPIED:
-                _refuse_rival(session)
+                guard = partial(guards.before_cutover, session, discard=changes == "discard")
+                guard()
                 move = replace(state.move, alias=alias or state.alias)
                 session.pace.retry(partial(session.there.check_switch, move))
                 caught_up, outcome = _make_equal(session, queries, goal)
+                guard()  # Catching up may have taken hours.
                 session.update(phase=Phase.CUTTING_OVER, alias=move.alias)
             elif state.phase == Phase.CUTTING_OVER and not state.in_place:
                 # The switch may not have happened, and the source may have run on for hours.
+                session.target()  # Refuses a target that has lost its Space.
                 caught_up = merge(session, back=False, policy=changes).changes
             elif state.in_place:
                 session.target()  # Refuses a collection that has lost our vector.
@@ -72,16 +77,21 @@ def cutover(
                 told = session.pace.retry(partial(session.there.switch, session.state.move))
                 session.update(phase=Phase.CUT_OVER)
             merged = Merged() if state.in_place else merge(session, back=False, policy=changes)
-        return _report(session, caught_up, merged, outcome.recall, [*told, *outcome.notices])
+        for each in later:
+            merged = _pass_on(each, merged, changes)
+        notices = [*told, *unposted, *outcome.notices]
+        return _report(session, caught_up, merged, outcome.recall, notices)
 
 
-def _refuse_rival(session: Session) -> None:
-    for other in session.noted():
-        if other.source == session.state.source and other.phase in SWITCHED and not other.in_place:
-            raise CheckFailed(
-                f"the source has already been cut over to {other.to}, which may hold later "
-                "writes. Roll that migration back first"
-            )
+def _pass_on(later: Session, merged: Merged, changes: Policy) -> Merged:
+    """Take late writes through a later cut-over. Only what gets through counts as recovered."""
+    with later.locked():
+        # The operator chose to discard the first source's changes, not this one's.
+        passed = merge(later, back=False, policy=None if changes == "discard" else changes)
+    notices = [*merged.notices, *passed.notices]
+    if passed.changes.total:
+        notices.append(f"The late writes were carried on to {later.shown_target}.")
+    return Merged(passed.changes, [*merged.differences, *passed.differences], notices)
 
 
 def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, checking.Outcome]:
@@ -153,20 +163,23 @@ def rollback(
         to,
         write=True,
         write_source=True,
+        undoing=True,
         progress=progress,
         max_rate=max_rate,
     ) as session:
         state, pace = session.state, session.pace
-        if not state.in_place and state.phase in BEFORE_SWITCH:
+        if state.is_idle_copy:
             notice = (
                 "Nothing was switched and the source is unchanged, so there is nothing to undo. "
                 f"Delete {state.to} if you do not want it."
             )
-            return _report(session, Changes(), Merged(), None, [notice])
+            notices = [notice, *guards.notice_of_other_cutover(session)]
+            return _report(session, Changes(), Merged(), None, notices)
         caught_up, merged, told = Changes(), Merged(), []
         with session.locked():
+            session.signpost()
             if state.phase != Phase.ROLLED_BACK:
-                _refuse_if_superseded(session)
+                guards.before_rollback(session)
                 if not state.in_place and session.if_present(session.source) is None:
                     raise InputError("the source has been deleted, so there is no way back to it")
                 session.update(phase=Phase.ROLLING_BACK)
@@ -186,17 +199,6 @@ def rollback(
                 if session.state.restored not in (state.restored, state.source) and not told:
                     told = [f"The late writes are in {session.state.restored}. Use it from now on."]
         return _report(session, caught_up, merged, None, told)
-
-
-def _refuse_if_superseded(session: Session) -> None:
-    if session.state.in_place:
-        return
-    for other in session.noted():
-        if other.source == session.state.target and other.phase in SWITCHED and not other.in_place:
-            raise CheckFailed(
-                f"{session.to} has itself been cut over to {other.to}, which holds the latest "
-                "writes. Roll that migration back first"
-            )
 
 
 def _bring_back_previous(session: Session) -> Changes:

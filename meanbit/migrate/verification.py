@@ -86,8 +86,11 @@ def _migration(session: Session, queries: Any, goal: float) -> checking.Outcome:
     back = state.phase in _UNDOING
     if back:
         outcome = checking.Outcome(pace.retry(session.source().count))
+    elif (target := session.target_as_it_is()).space is None:
+        outcome = checking.Outcome(pace.retry(target.count))
+        outcome.notices.append("The target is no longer upgraded, so recall was not measured.")
     else:
-        outcome = _alone(session, session.target(), queries, goal)
+        outcome = _alone(session, target, queries, goal)
     merged = merge(session, back=back, write=False)
     outcome.differences += merged.differences
     outcome.notices += merged.notices
@@ -155,7 +158,8 @@ def status(
         running = is_held(session.notes)
         copied = state.target and not state.in_place
         source_rows = rows(session.if_present(session.source))
-        target_rows = rows(session.if_present(session.target)) if copied else None
+        target = session.target if state.is_idle_copy else session.target_as_it_is
+        target_rows = rows(session.if_present(target)) if copied else None
         next_step = "Wait for the run to end." if running else session.next_step()
         if copied and target_rows is None:
             next_step = f"The target has been deleted. To start again: {session.command('migrate')}"

@@ -11,6 +11,7 @@ import httpx
 from chromadb.api import ClientAPI
 from chromadb.errors import ChromaError, NotFoundError, RateLimitError
 
+from meanbit.adapters import signposts
 from meanbit.adapters.blocking import finish
 from meanbit.adapters.chroma import costs, creation, folders, renames, servers
 from meanbit.adapters.chroma.client import WrappedClient
@@ -218,6 +219,22 @@ class ChromaStore(Store):
         subjects = ((model.name, (model.metadata or {}).get("to")) for model in models)
         return [to for name, to in subjects if isinstance(to, str) and name == notes_name(to)]
 
+    def locate(self, name: str) -> str:
+        return f"{SCHEME}{self._folder.resolve()}" if self._folder else self.address
+
+    def signpost(self, source: str, there: Store, to: str) -> bool:
+        if there is self:
+            return True
+        if not (self._folder and isinstance(there, ChromaStore) and there._folder):
+            return False
+        return signposts.post(self._folder.resolve(), there._folder.resolve(), source)
+
+    def leads(self, identity: str) -> list[str]:
+        if self._folder is None:
+            return []
+        found = signposts.follow(self._folder.resolve(), folders.is_store, identity)
+        return [f"{SCHEME}{folder}" for folder in found]
+
     def create(self, name: str, source: Collection, layout: Layout, space: Space) -> Collection:
         if not isinstance(source, View):
             raise InputError("a Chroma target needs a Chroma source")
@@ -267,16 +284,16 @@ class ChromaStore(Store):
 
     def restore_point(self, move: Move) -> Collection:
         if self._obstacle and self._folder and not folders.other_users(self._folder):
-            return self._restored(move.source)
+            return self._restored(move.source, make=self._write)
         return self.reopen(move.source)
 
-    def _restored(self, identity: str) -> Collection:
+    def _restored(self, identity: str, *, make: bool = False) -> Collection:
         """The collection in a lasting copy of a folder that must itself stay as it is."""
         if self._folder is None or not re.fullmatch(r"[0-9a-f-]{36}", identity):
             raise InputError("the migration's saved state names a restored copy that cannot exist")
         folder = self._folder.resolve()
         copy = folder.with_name(f"{folder.name}-restored-{identity[:8]}")
-        if self._write and not copy.exists():
+        if make and not copy.exists():
             partial = copy.with_name(f"{copy.name}.partial")
             folders.copy_store(folder, partial)
             with ExitStack() as cleanup:

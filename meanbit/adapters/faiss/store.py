@@ -9,6 +9,7 @@ from typing import Any
 import faiss
 import numpy as np
 
+from meanbit.adapters import signposts
 from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.adapters.faiss import documents, layouts, plain
 from meanbit.adapters.faiss import notes as note_files
@@ -26,6 +27,8 @@ from meanbit.core.space import Space
 IN_MEMORY = "the index in memory"
 
 _RESTORED = ".restored"
+# File systems take 255 bytes, and the longest name made from a target's is a restored copy's draft.
+_LONGEST_NAME = 255 - len(f".{_RESTORED}.faiss.{'0' * 32}.tmp")
 
 
 def open_store(address: str, *, write: bool) -> Store:
@@ -51,6 +54,18 @@ def store_of(client: Any) -> Store:
 
 def _path(name: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser().resolve()
+
+
+def _has_notes(target: Path) -> bool:
+    return os.path.isdir(note_files.side_folder(target))
+
+
+def _check_length(target: Path, way_out: str) -> None:
+    if (length := len(os.fsencode(target.name))) > _LONGEST_NAME:
+        raise InputError(
+            f"the target's name has {length} bytes, and a rollback needs one of at most "
+            f"{_LONGEST_NAME}. {way_out}"
+        )
 
 
 class FileStore(Store):
@@ -100,6 +115,8 @@ class FileStore(Store):
 
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         self._disk = _path(to)
+        if self._disk.name and not _has_notes(self._disk):
+            _check_length(self._disk, "Give a shorter one with --to")
         return self, str(self._disk)
 
     def options(self, source: Collection) -> list[Option]:
@@ -158,6 +175,30 @@ class FileStore(Store):
         folders = {Path.cwd(), self._source.parent if self._source else Path.cwd()}
         return [str(target) for folder in sorted(folders) for target in note_files.noted_in(folder)]
 
+    def locate(self, name: str) -> str:
+        return "" if name == IN_MEMORY else name
+
+    def signpost(self, source: str, there: Store, to: str) -> bool:
+        in_sight = source == IN_MEMORY or Path(source).parent == Path(to).parent
+        return in_sight or signposts.post(Path(source), Path(to))
+
+    def leads(self, identity: str) -> list[str]:
+        path = Path(identity)
+        if not path.is_absolute():
+            return []
+        beside = note_files.noted_in(path.parent)
+        return [str(target) for target in (*beside, *signposts.follow(path, _has_notes))]
+
+    def relocate(self, identity: str, was: str, now: str) -> str:
+        if not (os.path.isabs(identity) and os.path.isabs(was)):
+            return identity
+        if identity == was:
+            return now
+        moved = _path(Path(now).parent / os.path.relpath(identity, Path(was).parent))
+        # A source may have stayed behind. A restored copy is written to, so never one left there.
+        stayed = os.path.exists(identity) and not os.path.exists(moved)
+        return identity if stayed and not identity.startswith(was + _RESTORED) else str(moved)
+
     def create(self, name: str, source: Collection, layout: Layout, space: Space) -> Collection:
         assert isinstance(source, plain.FaissCollection)
         path = _path(name)
@@ -196,14 +237,17 @@ class FileStore(Store):
 
     def restore_point(self, move: Move) -> Collection:
         source = self.reopen(move.source, move.vector)
+        if move.restored is None:
+            _check_length(Path(move.to), "Rename it and its .meanbit folder, and run this again")
         stem = move.to + _RESTORED
         if isinstance(source, plain.PlainCollection):
             suffix = ".npz" if source.index is None else ".faiss"
-            return plain.RestoredCollection(source, Path(stem + suffix))
+            return plain.RestoredCollection(source, Path(move.restored or stem + suffix))
         assert isinstance(source, UpgradedCollection)
-        if not is_upgraded(Path(stem)):
-            write_index(source.index, stem)
-        return self.open(stem)
+        copy = move.restored or stem
+        if not is_upgraded(Path(copy)):
+            write_index(source.index, copy)
+        return self.open(copy)
 
 
 def _contents(source: Collection) -> Contents | None:

@@ -8,10 +8,12 @@ from typing import Any
 
 from qdrant_client import models
 
+from meanbit.adapters import signposts
 from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.adapters.qdrant import companion, options, schema, settings, switching, upgrade
 from meanbit.adapters.qdrant.collection import AddedVector, QdrantCollection
 from meanbit.adapters.qdrant.connection import Connection, borrow, connect, to_shard
+from meanbit.adapters.qdrant.edge_folder import ShardFolder
 from meanbit.adapters.qdrant.failures import is_forbidden, is_transient
 from meanbit.adapters.qdrant.points import stored_matrix
 from meanbit.adapters.qdrant.quantization import TRIAL_ROWS, best_quantization
@@ -138,9 +140,28 @@ class QdrantStore(Store):
         self._run(companion.delete(to, [f"note/{key}" for key in keys]))
 
     def noted(self) -> list[str]:
+        if self.connection.edge and not self.connection.edge.root.is_dir():
+            return []
         suffix = companion.SUFFIX
         owners = [name.removesuffix(suffix) for name in self._names() if name.endswith(suffix)]
         return [to for to in owners if self._run(companion.read(to, [_HAS_NOTES]))]
+
+    def locate(self, name: str) -> str:
+        edge = self.connection.edge
+        return f"edge:{edge.root / name}" if edge else self.address
+
+    def signpost(self, source: str, there: Store, to: str) -> bool:
+        if there is self:
+            return True
+        assert isinstance(there, QdrantStore) and there.connection.edge and self.connection.edge
+        return signposts.post(self.connection.edge.root / source, there.connection.edge.root / to)
+
+    def leads(self, identity: str) -> list[str]:
+        if self.connection.edge is None:
+            return []
+        shard = self.connection.edge.root / identity
+        found = signposts.follow(shard, lambda path: ShardFolder(path).texts.is_dir())
+        return [f"edge:{folder}" for folder in found]
 
     def remember(self, source: Collection) -> Any:
         own = _own(source)
