@@ -139,6 +139,31 @@ def test_a_second_writer_cannot_silently_undo_the_first(upgrade, build, vectors,
     assert read_index(tmp_path / "index").ntotal == 1501
 
 
+def test_a_save_of_only_a_tuning_is_no_conflict_and_is_kept(upgrade, build, vectors, tmp_path):
+    def tuning(index):
+        return getattr(index.engine, "tuning", None) or index.engine.effort
+
+    path = tmp_path / "index"
+    write_index(upgrade(build("HNSW8")), path)
+    application, stale = read_index(path), read_index(path)
+    for target in (0.9, 0.999):
+        tuner = read_index(path)
+        tuner.tune(target, vectors[:50] + 1, k=40)
+        write_index(tuner, path)
+    application.add(vectors[:1])
+    write_index(application, path)
+    saved = read_index(path)
+    assert saved.ntotal == 1501
+    if isinstance(wanted := tuning(tuner), int):
+        assert tuning(saved) == wanted > tuning(stale)
+    else:
+        assert (tuning(saved).target, tuning(saved).real_queries) == (0.999, True)
+
+    write_index(saved, path)  # changes nothing, but must not hide the addition
+    with pytest.raises(InputError, match="changed since"):
+        write_index(stale, path)
+
+
 def test_searches_are_safe_during_writes(upgrade, build, vectors):
     index = upgrade(build("IDMap,Flat", ids=np.arange(1500)))
 

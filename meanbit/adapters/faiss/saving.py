@@ -2,8 +2,9 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -27,6 +28,17 @@ _KIND, _VERSION = "FAISS wrapper", 1
 _LOADERS: dict[str, Any] = {rescored.KIND: rescored.Rescored, warming.KIND: warming.Warming}
 # What a first save leaves in a folder if it is killed before the manifest.
 _LEFTOVER = re.compile(r"\..*\.(tmp|lock)|(vectors|codes)-[0-9a-f]{32}\.(bin|faiss)")
+# Two file versions: of the last save that changed only the tuning, and of the contents it kept.
+_TUNED = ".tuned"
+
+
+class _Seen(NamedTuple):
+    """An index when it was last read from a path, or saved there."""
+
+    contents: object
+    version: object
+    edits: object
+    tuning: object
 
 
 def is_upgraded(path: Path) -> bool:
@@ -41,6 +53,48 @@ def is_vacant(path: Path) -> bool:
 
 def _version(path: Path) -> object:
     return file_version(path / MANIFEST if path.is_dir() else path) if is_upgraded(path) else None
+
+
+def _contents_version(path: Path, version: object) -> object:
+    """The version that last changed more than the tuning. Any other writer voids the record."""
+    home = side_folder(path) if path.is_file() else path
+    with suppress(OSError, TypeError, ValueError):
+        tuned, kept = map(tuple, json.loads((home / _TUNED).read_bytes()))
+        if tuned == version:
+            return kept
+    return version
+
+
+def _edits(index: UpgradedIndex) -> object:
+    return index._writes, index.next_key, index.numbering.renumbers
+
+
+def _tuning(engine: Any) -> object:
+    return getattr(engine, "tuning", None) or getattr(engine, "effort", None)
+
+
+def _remember(index: UpgradedIndex, path: Path, version: object) -> None:
+    contents = _contents_version(path, version)
+    index.saved_versions[path] = _Seen(contents, version, _edits(index), _tuning(index.engine))
+
+
+def is_stale(index: UpgradedIndex, path: Path) -> bool:
+    """Whether another save has changed more than the tuning since `index` was read from `path`."""
+    place = path.resolve()
+    seen, now = index.saved_versions.get(place), _version(place)
+    if now is None or not isinstance(seen, _Seen):
+        return False
+    return now != seen.version and _contents_version(place, now) != seen.contents
+
+
+def _take_tuning(engine: Any, saved: Any) -> None:
+    if isinstance(engine, centred.CentredFloats):
+        engine.effort = saved.effort
+    elif isinstance(engine, rescored.Rescored):
+        engine.tuning = saved.tuning
+    elif isinstance(saved, Index) and saved.tuning and len(engine):
+        # Its tuning holds only for its own cells, so it is measured again.
+        engine.tune(saved.tuning.target, saved._state.tuning_queries, saved.tuning.k)
 
 
 def read_index(
@@ -68,7 +122,7 @@ def read_index(
                 raise
     index = _restored(engine) if engine.attachment else over_index(engine)
     index.monitor, index.name = monitor, place.name
-    index.saved_versions[place] = version
+    _remember(index, place, version)
     return index
 
 
@@ -115,7 +169,15 @@ def write_index(index: UpgradedIndex, path: StrPath) -> None:
     """Save an upgraded index. After a crash, `path` holds the old index or the new.
 
     It replaces only an upgraded index, and not one that changed since this one was read from it.
+    A tuning that was saved meanwhile is no such change, and is kept.
     """
+    save(index, path)
+
+
+def save(
+    index: UpgradedIndex, path: StrPath, *, documents: bool = False, overwrite: bool = False
+) -> None:
+    """`documents` are saved with it, and may have changed even if no vector has."""
     if not isinstance(index, UpgradedIndex):
         raise InputError(f"a {type(index).__name__} is not upgraded. Use faiss.write_index")
     place, engine = Path(path).expanduser().resolve(), index.engine
@@ -128,11 +190,19 @@ def write_index(index: UpgradedIndex, path: StrPath) -> None:
     home.mkdir(parents=True, exist_ok=True)
     with index.lock, FileLock(home / ".write.lock"):
         now, engine = _version(place), index.engine
-        if now is not None and index.saved_versions.get(place, now) != now:
+        if (stale := is_stale(index, place)) and not overwrite:
             raise InputError(
                 f"{path} has changed since this index was read from it, and saving would undo "
                 "that. Read it again and repeat your changes, or save under another path"
             )
+        same_contents = None
+        if now and not stale and isinstance(seen := index.saved_versions.get(place), _Seen):
+            if now != seen.version and _tuning(engine) == seen.tuning:
+                saved = read_index(place).engine
+                if _tuning(saved) != seen.tuning:
+                    _take_tuning(engine, saved)
+            if not documents and _edits(index) == seen.edits:
+                same_contents = seen.contents
         if isinstance(engine, centred.CentredFloats):
             if place.is_dir():
                 place.rmdir()
@@ -145,7 +215,10 @@ def write_index(index: UpgradedIndex, path: StrPath) -> None:
         for old in [*home.glob("codes-*.faiss"), *drafts, *_drafts_of(place)]:
             if old.name != kept:
                 old.unlink(missing_ok=True)
-        index.saved_versions[place] = _version(place)
+        now = _version(place)
+        if same_contents:
+            storage.write_atomically(home / _TUNED, json.dumps([now, same_contents]).encode())
+        _remember(index, place, now)
 
 
 def _drafts_of(path: Path) -> list[Path]:
