@@ -13,7 +13,7 @@ from qdrant_client import models
 import meanbit
 from meanbit.adapters.langchain import FAISS, Chroma, QdrantVectorStore
 from meanbit.core.errors import InputError
-from meanbit.migrate import cutover, migrate, rollback
+from meanbit.migrate import cutover, migrate, rollback, tune
 
 BACKENDS = ["qdrant", "chroma", "faiss"]
 TEXTS = [str(row) for row in range(60)]
@@ -194,6 +194,33 @@ def test_a_refit_takes_the_documents_along(saved, corpus, tmp_path):
         FAISS.load_local(str(tmp_path), Rows(corpus()), "refit")
     assert "index_name='refit'" in cutover(source, to=to).notices[0]
     assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus()), "refit"))
+
+
+@pytest.mark.parametrize("folder", [".", "elsewhere"])
+def test_after_refits_the_old_save_line_saves_what_was_loaded(saved, corpus, tmp_path, folder):
+    source, home = tmp_path / "index.upgraded", tmp_path / folder
+    for name, text in (("second", "80"), ("third", "81")):
+        to = home / f"{name}.upgraded"
+        migrate(source, scores="original", to=to)
+        cutover(source, to=to)
+        store, source = FAISS.load_local(str(home), Rows(corpus()), name), to
+        store.add_texts([text], ids=[text])
+        store.save_local(str(tmp_path))
+    assert len(FAISS.load_local(str(home), Rows(corpus()), "third").get_by_ids(["80", "81"])) == 2
+    assert not FAISS.load_local(str(tmp_path), Rows(corpus())).get_by_ids(["80", "81"])
+
+    store.save_local(str(tmp_path / "backup"))
+    assert FAISS.load_local(str(tmp_path / "backup"), Rows(corpus())).get_by_ids(["81"])
+
+
+def test_a_tuning_is_no_conflict_but_changed_metadata_is(saved, corpus, tmp_path):
+    store, other = saved[1], FAISS.load_local(str(tmp_path), Rows(corpus()))
+    tune(tmp_path / "index.upgraded")
+    store.docstore.search("70").metadata["seen"] = True
+    store.save_local(str(tmp_path))
+    with pytest.raises(InputError, match="changed since"):
+        other.save_local(str(tmp_path))
+    assert FAISS.load_local(str(tmp_path), Rows(corpus())).get_by_ids(["70"])[0].metadata["seen"]
 
 
 def test_qdrant_takes_uuids_and_filters_as_langchain_does(open_empty, fitted, corpus):

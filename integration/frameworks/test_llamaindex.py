@@ -13,11 +13,12 @@ import meanbit
 from meanbit.adapters import qdrant
 from meanbit.adapters.llamaindex import ChromaVectorStore, FaissVectorStore, QdrantVectorStore
 from meanbit.core.errors import InputError
-from meanbit.migrate import migrate
+from meanbit.migrate import cutover, migrate, tune
 
 BACKENDS = ["qdrant", "chroma", "faiss"]
 EVEN = MetadataFilters(filters=[MetadataFilter(key="side", value=0)])
 MODEL = MockEmbedding(embed_dim=24)
+PLAIN, UPGRADED = "default__vector_store.json", "default__vector_store.upgraded"
 
 
 def nodes(vectors, rows=range(60)):
@@ -44,6 +45,12 @@ def retrieve(index, vector, k, **options):
 
 def rows(hits):
     return [int(hit.text) for hit in hits]
+
+
+def load(folder, name=PLAIN, kind=FaissVectorStore):
+    store = kind.from_persist_path(str(folder / name))
+    context = StorageContext.from_defaults(vector_store=store, persist_dir=str(folder))
+    return load_index_from_storage(context, embed_model=MODEL)
 
 
 @pytest.fixture
@@ -134,12 +141,7 @@ def test_a_persisted_faiss_store_is_migrated_changed_and_persisted(corpus, tmp_p
     source = tmp_path / "default__vector_store.json"
     migrate(source, scores="original", to=str(source.with_suffix(".upgraded")))
 
-    def load():
-        store = FaissVectorStore.from_persist_dir(str(tmp_path))
-        context = StorageContext.from_defaults(vector_store=store, persist_dir=str(tmp_path))
-        return load_index_from_storage(context, embed_model=MODEL)
-
-    index = load()
+    index = load(tmp_path)
     assert rows(retrieve(index, vectors[7], 1)) == [7]
     with pytest.raises(InputError, match="learn_from"):
         index.delete_ref_doc("doc-7")
@@ -148,7 +150,7 @@ def test_a_persisted_faiss_store_is_migrated_changed_and_persisted(corpus, tmp_p
     index.insert_nodes(nodes(vectors, [70]))
     index.storage_context.persist(tmp_path)
 
-    index = load()
+    index = load(tmp_path)
     assert sorted(rows(retrieve(index, vectors[7], 99))) == [*range(7), *range(8, 60), 70]
     assert sorted(rows(retrieve(index, vectors[7], 99, filters=EVEN))) == [*range(0, 60, 2), 70]
 
@@ -157,6 +159,98 @@ def test_a_persisted_faiss_store_is_migrated_changed_and_persisted(corpus, tmp_p
     embedded = index.vector_store.embedded_nodes(index)
     back = VectorStoreIndex(embedded, storage_context=context, embed_model=MODEL)
     assert [rows(retrieve(back, vectors[row], 1)) for row in (8, 70)] == [[8], [70]]
+
+
+@pytest.fixture
+def folder(corpus, tmp_path):
+    """A plain store, and its upgrade, which has been cut over and persisted."""
+    plain = plain_stores.FaissVectorStore(faiss.IndexFlatL2(24))
+    indexed(plain, corpus()).storage_context.persist(tmp_path)
+    migrate(tmp_path / PLAIN, scores="original", to=tmp_path / UPGRADED)
+    cutover(tmp_path / PLAIN)
+    store = FaissVectorStore.from_persist_dir(str(tmp_path))
+    context = StorageContext.from_defaults(vector_store=store, persist_dir=str(tmp_path))
+    store.learn_from(load_index_from_storage(context, embed_model=MODEL))
+    context.persist(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def save_row(corpus, folder):
+    def save(index, row):
+        index.insert_nodes(nodes(corpus(), [row]))
+        index.storage_context.persist(folder)
+
+    return save
+
+
+def added(index):
+    """The rows past the first 60, which the vector store and the document store must agree on."""
+    found = sorted(rows(retrieve(index, np.ones(24), 99)))
+    assert found == sorted(rows(index.docstore.docs.values()))
+    assert len(found) == index.vector_store.client.ntotal
+    return found[60:]
+
+
+@pytest.mark.parametrize("to", ["refit.upgraded", "elsewhere/refit.upgraded"])
+def test_after_a_refit_persist_saves_what_was_loaded(folder, save_row, to):
+    migrate(folder / UPGRADED, scores="original", to=folder / to)
+    assert repr(str(folder / to)) in cutover(folder / UPGRADED, to=folder / to).notices[0]
+    for row in (70, 71):
+        save_row(load(folder, to), row)
+    assert added(load(folder, to)) == [70, 71]
+    assert added(load(folder.rename(folder.with_suffix(".moved")), to)) == [70, 71]
+
+
+def test_a_tuning_while_the_store_is_open_is_no_conflict(folder, save_row):
+    index = load(folder)
+    tune(folder / UPGRADED, recall=0.99)
+    save_row(index, 70)
+    assert added(load(folder)) == [70]
+    assert load(folder).vector_store.client.engine.tuning.target == 0.99
+
+
+def test_a_conflict_is_reported_and_leaves_the_store_whole(folder, save_row):
+    first, second = load(folder), load(folder)
+    save_row(first, 70)
+    with pytest.raises(InputError, match="replaced"):
+        save_row(second, 71)
+    assert added(load(folder)) == [71]
+    save_row(second, 72)
+    assert added(load(folder)) == [71, 72]
+
+
+def test_a_stale_save_of_the_vector_store_alone_changes_nothing(folder, save_row):
+    first, second = load(folder), load(folder)
+    save_row(first, 70)
+    tune(folder / UPGRADED)
+    with pytest.raises(InputError, match="Read it again"):
+        second.vector_store.persist(str(folder / PLAIN))
+    assert added(load(folder)) == [70]
+
+
+@pytest.mark.parametrize("id_mapped", [False, True])
+def test_loading_stops_after_going_back_in_the_same_folder(folder, id_mapped):
+    index, flat = load(folder), faiss.IndexFlatL2(24)
+    embedded = index.vector_store.embedded_nodes(index)
+    if id_mapped:
+        plain, embedded = plain_stores.FaissMapVectorStore(faiss.IndexIDMap2(flat)), embedded[1:]
+    else:
+        plain = plain_stores.FaissVectorStore(flat)
+    context = StorageContext.from_defaults(vector_store=plain)
+    VectorStoreIndex(embedded, storage_context=context, embed_model=MODEL)
+    context.persist(folder)
+    if not id_mapped:
+        (folder / UPGRADED).with_suffix(".nodes").touch()  # as a copy of the folder may
+    with pytest.raises(InputError, match="changed since it was migrated"):
+        load(folder)
+
+
+def test_a_late_write_to_the_plain_store_can_be_repeated(folder, save_row, corpus):
+    save_row(load(folder, kind=plain_stores.FaissVectorStore), 70)
+    save_row(load(folder), 70)
+    assert cutover(folder / PLAIN, changes="discard").ok
+    assert rows(retrieve(load(folder), corpus()[70], 1)) == [70]
 
 
 def test_clearing_a_qdrant_stream_leaves_it_a_stream(open_empty, corpus):

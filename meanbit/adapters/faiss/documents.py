@@ -3,12 +3,19 @@
 A migration moves only vectors. Writing them under those documents would pair the two wrongly.
 """
 
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from meanbit.core.storage import write_atomically
+from filelock import FileLock
+
+from meanbit.core.storage import parsing, write_atomically
 
 INDEX_SUFFIX = ".upgraded"
 LANGCHAIN, LLAMAINDEX = ".documents.json", ".nodes"
+_REPLACES = ".replaces"
 
 
 def documents_of(index: Path) -> Path | None:
@@ -16,11 +23,32 @@ def documents_of(index: Path) -> Path | None:
     return next(filter(Path.exists, map(index.with_suffix, suffixes)), None)
 
 
+def replaced_by(index: Path) -> list[Path]:
+    """The indexes that this one took over from by refits, oldest first."""
+    if not (record := index.with_suffix(_REPLACES)).exists():
+        return []
+    with parsing("list of replaced indexes"):
+        return [(index.parent / name).resolve() for name in json.loads(record.read_bytes())]
+
+
+@contextmanager
+def saving_to(asked: Path, loaded: Path | None) -> Iterator[Path]:
+    """Where a store is saved. An application still asks for the name it had before a refit."""
+    index = loaded if loaded and asked.resolve() in replaced_by(loaded) else asked
+    index.parent.mkdir(parents=True, exist_ok=True)
+    # Saves at the same time could pair one's index with the other's documents.
+    with FileLock(index.with_name(f".{index.name}.lock")):
+        yield index
+
+
 def hand_over(source: Path, target: Path) -> str | None:
     """After a refit, give the target its source's documents, and say how to load the two."""
     documents = documents_of(source)
     if documents is None or target.suffix != INDEX_SUFFIX:
         return None
+    # Relative, so that the folder can be moved.
+    names = [os.path.relpath(each, target.parent) for each in (*replaced_by(source), source)]
+    write_atomically(target.with_suffix(_REPLACES), json.dumps(names).encode())
     suffix = documents.name.removeprefix(source.stem)
     write_atomically(target.with_suffix(suffix), documents.read_bytes(), once=True)
     if suffix == LANGCHAIN:

@@ -22,8 +22,8 @@ from meanbit.adapters.faiss.companions import (
     upgraded,
     write_rows,
 )
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LANGCHAIN
-from meanbit.adapters.faiss.saving import read_index, write_index
+from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LANGCHAIN, saving_to
+from meanbit.adapters.faiss.saving import read_index, save
 from meanbit.core.errors import InputError
 from meanbit.core.relevance import bounded, score_scale
 
@@ -33,6 +33,8 @@ class FAISS(langchain_faiss.FAISS):
 
     Adding under an id that exists replaces that document, and deleting never renumbers.
     """
+
+    _loaded: Path | None = None
 
     def __init__(
         self,
@@ -136,8 +138,8 @@ class FAISS(langchain_faiss.FAISS):
 
     def save_local(self, folder_path: str, index_name: str = "index") -> None:
         """Write NAME.upgraded and NAME.documents.json. LangChain's own two files are untouched."""
-        index_path, rows_path = _paths(folder_path, index_name)
-        with self.index.lock:
+        asked = _index_path(folder_path, index_name)
+        with self.index.lock, saving_to(asked, self._loaded) as path:
             rows = {
                 number: [name, document.page_content, document.metadata]
                 for (number, name), document in zip(
@@ -148,7 +150,9 @@ class FAISS(langchain_faiss.FAISS):
                 json.dumps([row[2] for row in rows.values()])
             except (TypeError, ValueError) as error:
                 raise InputError(f"metadata is saved as JSON, and {error}. Convert it") from error
-            write_rows(rows_path, rows, lambda: write_index(self.index, index_path))
+            write_rows(
+                path.with_suffix(LANGCHAIN), rows, lambda: save(self.index, path, documents=True)
+            )
 
     @classmethod
     def load_local(
@@ -162,7 +166,8 @@ class FAISS(langchain_faiss.FAISS):
         **kwargs: Any,
     ) -> Self:
         """Open NAME.upgraded. Until the first save, documents come from LangChain's pickle."""
-        index_path, rows_path = _paths(folder_path, index_name)
+        index_path = _index_path(folder_path, index_name)
+        rows_path = index_path.with_suffix(LANGCHAIN)
         if not index_path.exists():
             raise InputError(
                 f"there is no upgraded index at {index_path}. Run: meanbit migrate "
@@ -187,7 +192,9 @@ class FAISS(langchain_faiss.FAISS):
             return cls(embeddings, index, old.docstore, old.index_to_docstore_id, **kwargs)
         documents = {n: Document(text, id=n, metadata=about) for n, text, about in rows.values()}
         names = {number: row[0] for number, row in rows.items()}
-        return cls(embeddings, index, InMemoryDocstore(documents), names, **kwargs)
+        store = cls(embeddings, index, InMemoryDocstore(documents), names, **kwargs)
+        store._loaded = index_path.absolute()
+        return store
 
     def to_plain(self) -> langchain_faiss.FAISS:
         """LangChain's own store, with these documents and their vectors in a flat index."""
@@ -217,9 +224,8 @@ class FAISS(langchain_faiss.FAISS):
         return lambda score: bounded(float(score) / scale)
 
 
-def _paths(folder: str, name: str) -> tuple[Path, Path]:
-    home = Path(folder).expanduser()
-    return home / (name + INDEX_SUFFIX), home / (name + LANGCHAIN)
+def _index_path(folder: str, name: str) -> Path:
+    return Path(folder).expanduser() / (name + INDEX_SUFFIX)
 
 
 def _documents(store: Any) -> list[Document]:

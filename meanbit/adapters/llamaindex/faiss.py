@@ -7,8 +7,11 @@ from typing import Any, Self
 
 import faiss
 import numpy as np
+from llama_index.core.data_structs import IndexDict
 from llama_index.core.indices.query.embedding_utils import get_top_k_mmr_embeddings
 from llama_index.core.schema import BaseNode
+from llama_index.core.storage.index_store import SimpleIndexStore
+from llama_index.core.storage.index_store.types import DEFAULT_PERSIST_FNAME as INDEX_STORE_FNAME
 from llama_index.core.vector_stores.types import (
     MetadataFilters,
     VectorStoreQuery,
@@ -27,8 +30,8 @@ from meanbit.adapters.faiss.companions import (
     upgraded,
     write_rows,
 )
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LLAMAINDEX
-from meanbit.adapters.faiss.saving import read_index, write_index
+from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LLAMAINDEX, replaced_by, saving_to
+from meanbit.adapters.faiss.saving import is_stale, read_index, save
 from meanbit.adapters.llamaindex.queries import closeness, mmr_settings, scale_for
 from meanbit.core.errors import InputError
 from meanbit.core.relevance import bounded
@@ -44,6 +47,7 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
     _rows: dict[int, Any] = PrivateAttr(default_factory=dict)
     _numbers: dict[str, int] = PrivateAttr(default_factory=dict)
     _whole_list: tuple[object, object] = PrivateAttr((None, None))
+    _loaded: Path | None = PrivateAttr(None)
 
     def __init__(self, faiss_index: Any, space: Any = None, scores: Any = None) -> None:
         super().__init__(upgraded(faiss_index, space, scores))
@@ -181,21 +185,37 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
 
     def persist(self, persist_path: str = DEFAULT_PERSIST_PATH, fs: Any = None) -> None:
         """Write NAME.upgraded and NAME.nodes beside `persist_path`, which is left as it is."""
-        index_path, rows_path = _paths(persist_path, fs)
-        with self.client.lock:
-            write_rows(rows_path, self._rows, lambda: write_index(self.client, index_path))
+        index, asked = self.client, _index_path(persist_path, fs)
+        with index.lock, saving_to(asked, self._loaded) as path:
+            # A context writes its other stores first. By then, a refusal would tear the folder.
+            late = is_stale(index, path) and _written_since(
+                asked.with_name(INDEX_STORE_FNAME), path
+            )
+            write_rows(
+                path.with_suffix(LLAMAINDEX),
+                self._rows,
+                lambda: save(index, path, documents=True, overwrite=late),
+            )
+        if late:
+            raise InputError(
+                f"{path} was saved by another writer after this store was loaded. LlamaIndex had "
+                "already overwritten that writer's documents, so this save went through and "
+                "replaced its changes. Repeat them, and let only one process persist"
+            )
 
     @classmethod
     def from_persist_path(cls, persist_path: str, fs: Any = None) -> Self:
-        index_path, rows_path = _paths(persist_path, fs)
+        index_path = _index_path(persist_path, fs)
         if not index_path.exists():
             raise InputError(
                 f"there is no upgraded index at {index_path}. Run: meanbit migrate "
                 f"{persist_path} --scores original --to {index_path}"
             )
         store = cls(read_index(index_path))
-        if (rows := read_rows(rows_path, store.client)) is not None:
+        store._loaded = index_path.absolute()
+        if (rows := read_rows(index_path.with_suffix(LLAMAINDEX), store.client)) is not None:
             store._hold(rows)
+            _check_listed(index_path, set(store._numbers))
             return store
         check_source(store.client, Path(persist_path))
         if (id_map := index_path.with_name("id_map.json")).exists():
@@ -208,7 +228,33 @@ def _row(node: BaseNode) -> list[Any]:
     return [node.node_id, node.ref_doc_id, dict(node.metadata)]
 
 
-def _paths(persist_path: str, fs: Any) -> tuple[Path, Path]:
+def _written_since(file: Path, other: Path) -> bool:
+    return file.exists() and other.exists() and file.stat().st_mtime_ns >= other.stat().st_mtime_ns
+
+
+def _check_listed(index_path: Path, names: set[str]) -> None:
+    """Refuse nodes that a later save of the plain store took out of LlamaIndex's index store.
+
+    Comparing vectors cannot tell: a saved index rightly differs from its source.
+    """
+    source = [*replaced_by(index_path), index_path][0].with_suffix(".json")
+    if not (source.exists() and (listing := source.with_name(INDEX_STORE_FNAME)).exists()):
+        return
+    structures = SimpleIndexStore.from_persist_path(str(listing)).index_structs()
+    tables = [each.nodes_dict for each in structures if isinstance(each, IndexDict)]
+    if not tables or not (unlisted := names.difference(*tables)):
+        return
+    # Other kinds of index leave nodes unlisted too, so it takes a sign of the plain class.
+    renumbered = any(not unlisted.isdisjoint(table.values()) for table in tables)
+    if renumbered or _written_since(source, index_path.with_suffix(LLAMAINDEX)):
+        raise InputError(
+            f"{source} has changed since it was migrated, and {listing.name} no longer fits "
+            f"{index_path}. Load it with LlamaIndex's own class, or migrate it again after "
+            f"moving {index_path.with_suffix(LLAMAINDEX).name} and {index_path.name}* away"
+        )
+
+
+def _index_path(persist_path: str, fs: Any) -> Path:
     if fs is not None and "file" not in fs.protocol:
         raise InputError("an upgraded index is mapped from disk, so it needs a local folder")
-    return Path(persist_path).with_suffix(INDEX_SUFFIX), Path(persist_path).with_suffix(LLAMAINDEX)
+    return Path(persist_path).with_suffix(INDEX_SUFFIX)
