@@ -224,6 +224,20 @@ def test_the_refit_of_a_rolled_back_target_is_not_cut_over(app):
     assert app.added("two") == [100]
 
 
+@on(Edge)
+@pytest.mark.parametrize(("target", "changes"), [("one", None), ("out/one", "discard")])
+def test_a_rolled_back_target_can_be_refitted_once_its_source_is_gone(app, target, changes):
+    app.move("docs", target)
+    app.rollback("docs", target)
+    app.migrate(target, "two")
+    with pytest.raises(
+        CheckFailed, match="--changes discard" if changes else "new target instead$"
+    ):
+        app.cutover(target, "two")
+    shutil.rmtree("docs")
+    assert app.cutover(target, "two", changes=changes).ok
+
+
 @on(ChromaFolders)
 def test_a_stale_refit_does_not_take_the_live_collections_name(app):
     docs = app.at("docs")
@@ -338,7 +352,7 @@ def test_a_target_that_has_been_refitted_is_not_overwritten(app):
 @on(Edge)
 def test_the_name_of_a_deleted_source_can_be_used_again(app):
     for source, target in [("docs", "one"), ("one", "docs"), ("docs", "two")]:
-        shutil.rmtree(target if source == "one" else "none", ignore_errors=True)
+        shutil.rmtree(target, ignore_errors=True)
         app.move(source, target)
     app.add("two", 100)
     assert app.rollback("docs", "two").ok and app.added("docs") == [100]
