@@ -95,6 +95,17 @@ def test_a_broad_filter_is_right_even_far_from_the_query(plain, spaces, cone):
         assert_exact(reply, space, query, vectors[kept], 5, ids)
 
 
+def test_a_query_among_more_near_copies_than_candidates_looks_further(plain, cone):
+    vectors = cone(1000, 32)
+    space = meanbit.fit(vectors, scores="original", metric="euclid")
+    near = vectors[0] + 0.002 * np.random.default_rng(0).standard_normal((93, 32), np.float32)
+    vectors, queries = np.vstack([vectors, near[3:]]), near[:3]
+    docs = wrap(plain).create_collection("docs", space=space)
+    docs.add(names(1090), vectors)
+    finish(docs._client.state.set_candidates(30, 5))
+    assert_exact(docs.query(queries, n_results=5), space, queries, vectors, 5)
+
+
 def test_writes_keep_chromas_meaning(docs, space, rows, queries):
     docs.query(queries)
     docs.add(["0", "new"], queries[:2])

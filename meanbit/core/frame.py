@@ -126,7 +126,7 @@ class Frame:
         if self.scores == "centred":
             return 2 * estimates - 2 if self.metric == "euclid" else estimates
         if self.metric == "euclid":
-            scores: Floats = np.minimum(2 * estimates - lengths(prepared - self.origin) ** 2, 0)
+            scores: Floats = 2 * estimates - lengths(prepared - self.origin) ** 2
             return scores
         return estimates + (prepared @ self.origin)[:, None]
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,31 @@ from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
 Setting = TypeVar("Setting", int, float)
+
+_WIDER = 4
+
+
+class Effort(NamedTuple):
+    """How hard to search. While `retries` last, a query is searched again with `wider()` if its
+    shortlist suggests that it missed more than `tolerance` of its true neighbours.
+    """
+
+    candidates: int
+    share: float = 1.0
+    tolerance: float = 0.0
+    retries: int = 0
+
+    def guarded(self, target: float = 0.95) -> "Effort":
+        """Few of the queries that tuning foresaw miss three times what its target allows."""
+        return Effort(self.candidates, self.share, max(3 * (1 - target), 0.01), 3)
+
+    def wider(self) -> "Effort":
+        """A query that has proved hard is also held to more."""
+        count, share, tolerance, retries = self
+        return Effort(_WIDER * count, _WIDER * share, tolerance / 2, retries - 1)
+
+    def most_misses(self, k: int) -> float:
+        return self.tolerance * k if self.retries else math.inf
 
 
 def check_recall(recall: float) -> float:

@@ -133,19 +133,23 @@ class VectorFile:
 
     def rescore(self, prepared: Floats, shortlists: Ids, k: int) -> tuple[Floats, Ids]:
         """The best `k` of each row of slots, for `space.prepare_queries(...)`; -1 pads both."""
+        return self.rescore_all(prepared, shortlists, k)[:2]
+
+    def rescore_all(self, prepared: Floats, shortlists: Ids, k: int) -> tuple[Floats, Ids, Floats]:
+        """As `rescore`, and then the score of every slot that was listed."""
         if prepared.shape != (len(shortlists), self.space.frame.origin.size):
             raise ValueError("expected one prepared query for each shortlist")
         scores, slots = no_hits(len(prepared), k)
         if self.stored is not None:
             queries, lists = for_kernel(prepared, np.float32), for_kernel(shortlists, np.int64)
-            rescoring.rescore(queries, self.stored, lists, scores, slots)
-            return scores, slots
-        for row, listed in enumerate(shortlists):
-            listed = listed[listed >= 0]
+            return scores, slots, rescoring.rescore(queries, self.stored, lists, scores, slots)
+        every = np.full(shortlists.shape, -np.inf, np.float32)
+        for row, padded in enumerate(shortlists):
+            listed = padded[padded >= 0]
             exact = self._compare(prepared[row : row + 1], self.read(listed))
-            best = top_k(exact, k)[0]
+            best, every[row, padded >= 0] = top_k(exact, k)[0], exact[0]
             scores[row, : len(best)], slots[row, : len(best)] = exact[0, best], listed[best]
-        return scores, slots
+        return scores, slots, every
 
     def search_exactly(self, prepared: Floats, slots: Ids, k: int) -> tuple[Floats, Ids]:
         """As `rescore`, with the same `slots` for every query."""

@@ -122,3 +122,15 @@ def test_judgements_that_match_nothing_are_refused(cone):
     ):
         with pytest.raises(InputError, match=cause):
             compare_scores(rows, rows[:2], judgements)
+
+
+def test_under_euclid_a_forecast_ranks_as_the_scan_does(cone):
+    rows, queries = cone(3000, 64), cone(60, 64, 1)
+    rows[::50, 0] += 100
+    space = meanbit.fit(rows, scores="original", metric="euclid")
+    index = meanbit.Index(space)
+    index.add(rows)
+    found = index.search(queries, candidates=40)[1]
+    measured = recall(top_k(space.score(queries, rows), 10), found)
+    expected = forecast(space, rows, queries=queries).recall_at(40).value
+    assert expected == pytest.approx(measured, abs=0.01)

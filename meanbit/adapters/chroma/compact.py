@@ -1,6 +1,7 @@
 """The compact layout: scan codes in RAM, then rescore the best on originals read from Chroma."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ from meanbit.adapters.chroma.companion import Companion, Origin, Tuning
 from meanbit.adapters.chroma.follower import Follower
 from meanbit.adapters.chroma.forms import CompactForm
 from meanbit.adapters.chroma.link import Reply, Table, slices
+from meanbit.adapters.chroma.mirror import Shortlist
 from meanbit.adapters.chroma.upgraded import Upgraded, to_distances
 from meanbit.core.checks import MAX_K, Floats
 from meanbit.core.exact import similarity, top_k, unit
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
-from meanbit.core.tuning import generous_candidates, scaled_candidates
+from meanbit.core.tuning import Effort, generous_candidates, scaled_candidates
 
 # The most vector values that one step of a search holds.
 _STEP_VALUES = 4_000_000
@@ -77,22 +79,37 @@ class Compact(Upgraded):
         # Asked once: another thread may see a stream freeze while this one searches.
         frozen = self.space is not None
         rows = len(await self.follower.mirror(max_age)) if frozen else 0
-        count = max(k, candidates) if candidates else self.candidates(k, rows)
+        effort = (
+            Effort(max(k, candidates)) if candidates else Effort(self.candidates(k, rows)).guarded()
+        )
         among = await self._matching(frozen, **filters)
         columns = ["metadatas", *(column for column in ("documents", "uris") if column in include)]
         hits: list[Reply] = []
-        if among is not None and (len(among) <= count or not frozen):
+        if among is not None and (len(among) <= effort.candidates or not frozen):
             stored = await self._fetch(among, columns)
             for part in slices(len(queries), 256):
                 hits += await self.link.compute(self._rank, queries[part], k, stored, None)
         else:
-            for part in slices(len(queries), max(1, _STEP_VALUES // (count * self.plan.dim))):
-                stored, found = await self._shortlist(queries[part], count, among, columns)
-                hits += await self.link.compute(self._rank, queries[part], k, stored, found)
+            hits = await self._by_codes(queries, k, effort, among, columns)
         return {
             column: [each[column] for each in hits] if column in ("ids", *include) else None
             for column in ("ids", "embeddings", "documents", "uris", "metadatas", "distances")
         } | {"data": None}
+
+    async def _by_codes(
+        self, queries: Floats, k: int, effort: Effort, among: list[str] | None, columns: list[str]
+    ) -> list[Reply]:
+        hits: list[Reply] = []
+        count = min(effort.candidates, MAX_K)
+        for part in slices(len(queries), max(1, _STEP_VALUES // (count * self.plan.dim))):
+            stored, found = await self._shortlist(queries[part], count, among, columns)
+            hits += await self.link.compute(self._rank, queries[part], k, stored, found)
+        again = [row for row, hit in enumerate(hits) if hit["misses"] > effort.most_misses(k)]
+        if again:
+            wider = await self._by_codes(queries[again], k, effort.wider(), among, columns)
+            for row, hit in zip(again, wider, strict=True):
+                hits[row] = hit
+        return hits
 
     async def _matching(
         self, frozen: bool, ids: Sequence[str] | None = None, **filters: Any
@@ -114,13 +131,13 @@ class Compact(Upgraded):
 
     async def _shortlist(
         self, queries: Floats, count: int, among: list[str] | None, columns: list[str]
-    ) -> tuple[Reply, list[list[str]]]:
+    ) -> tuple[Reply, list[Shortlist]]:
         """Each query's candidates and their records, past any that were deleted meanwhile."""
         rounds = 0
         while True:
             mirror = await self.follower.mirror(float("inf"))
             found = await self.link.compute(mirror.nearest, queries, count, among)
-            names = found[0] if len(found) == 1 else list(set().union(*found))
+            names = list(dict.fromkeys(chain.from_iterable(each.names for each in found)))
             stored = await self._fetch(names, columns)
             rounds += 1
             if len(stored["ids"]) == len(names) or rounds == 8:
@@ -129,31 +146,37 @@ class Compact(Upgraded):
             await self.follower.forget(gone if rounds != 3 else None)
 
     def _rank(
-        self, queries: Floats, k: int, stored: Reply, found: list[list[str]] | None
+        self, queries: Floats, k: int, stored: Reply, found: list[Shortlist] | None
     ) -> list[Reply]:
         """The best k for each query among its own `found`, or else among all that is `stored`."""
         vectors = self.form.originals(stored)
         rows = np.arange(len(vectors))
-        if found is None or len(found) == 1:
+        if found is None:
             scored = [(rows, scores) for scores in self._score(queries, vectors)]
         else:
             place = dict(zip(stored["ids"], rows.tolist(), strict=True))
-            lists = (np.array([place[n] for n in each if n in place], np.intp) for each in found)
+            lists = (
+                np.array([place[n] for n in each.names if n in place], np.intp) for each in found
+            )
             scored = [
                 (own, self._score(query[None], vectors[own])[0])
                 for query, own in zip(queries, lists, strict=True)
             ]
         hits = []
-        for own, scores in scored:
+        for number, (own, scores) in enumerate(scored):
             best = top_k(scores[None], k)[0]
             picked = own[best].tolist()
-            hit = {
+            hit: Reply = {
                 column: [stored[column][row] for row in picked]
                 for column in ("ids", "metadatas", "documents", "uris")
                 if stored.get(column) is not None
             }
             hit["distances"] = (to_distances(scores[best], self.plan.metric) + 0.0).tolist()
             hit["embeddings"] = vectors[picked].astype(np.float64) if picked else []
+            if found is not None:
+                hit["misses"] = found[number].expected_misses(
+                    scores, float(scores[best].min(initial=np.inf))
+                )
             hits.append(hit)
         return hits
 

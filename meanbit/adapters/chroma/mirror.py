@@ -4,12 +4,25 @@ import ctypes
 import sys
 import threading
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from meanbit.adapters.chroma.names import NameTable
-from meanbit.core.checks import Codes, Floats
+from meanbit.core.checks import Codes, Floats, for_kernel
 from meanbit.core.space import Space
+
+
+class Shortlist(NamedTuple):
+    names: list[str]
+    estimates: Floats  # One for each place that was asked for.
+
+    def expected_misses(self, exact: Floats, bar: float) -> float:
+        """Zero if the list was not filled. `exact` has the scores of `names`."""
+        from meanbit.core.kernels.doubt import expected_misses
+
+        full = len(exact) == len(self.estimates)
+        return expected_misses(self.estimates, for_kernel(exact, np.float32), bar) if full else 0
 
 
 class Mirror:
@@ -69,12 +82,16 @@ class Mirror:
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
-    def nearest(self, queries: Floats, count: int, among: Sequence[str] | None) -> list[list[str]]:
+    def nearest(self, queries: Floats, count: int, among: Sequence[str] | None) -> list[Shortlist]:
         """For each query, up to `count` names, chosen by their codes."""
         with self._guard:
             allow = None
             if among is not None:
                 rows = self._names.rows(among)
                 allow = rows[rows >= 0]
-            found = self._index.shortlist(queries, count, allow=allow)
-            return [self._names.names(rows[rows >= 0]) for rows in found]
+            return [
+                Shortlist(self._names.names(rows[rows >= 0]), estimates)
+                for estimates, rows in zip(
+                    *self._index.shortlist(queries, count, allow=allow), strict=True
+                )
+            ]

@@ -14,13 +14,13 @@ from meanbit.adapters.faiss import natives
 from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, as_ids, check_count, check_k, chunks
 from meanbit.core.folder import Saved, load_folder, save_folder
-from meanbit.core.index import Tuning
+from meanbit.core.index import Tuning, audit
 from meanbit.core.index.index_format import read_tuning
 from meanbit.core.index.roster import MAX_ROWS, Roster
 from meanbit.core.ranges import Hits, Ranges, range_by_search
 from meanbit.core.space import Space
-from meanbit.core.trial import Trial, trial_queries, trials
-from meanbit.core.tuning import check_recall, meets, smallest_setting
+from meanbit.core.trial import Trial, stand_in_trials, trial_queries, trials
+from meanbit.core.tuning import Effort, check_recall, meets, smallest_setting
 from meanbit.core.vectors import Rescore, VectorFile, no_hits
 
 KIND, VERSION = "rescored FAISS index", 1
@@ -72,6 +72,7 @@ class Rescored:
         self._native.add(rows)
         self._roster, self._vectors = self._roster.without(old[old >= 0]).appended(ids), stored
         self._tidy()
+        self._keep_in_tune(len(ids))
 
     def remove(self, ids: Ids) -> int:
         slots = self._roster.present(ids)
@@ -91,6 +92,17 @@ class Rescored:
             self._native, self._vectors = native, vectors
             self._roster = Roster.of(roster.ids_of(live), 0)
 
+    def _keep_in_tune(self, written: int) -> None:
+        """Raise the effort if the newest rows need it. It keeps no queries, so it never lowers."""
+        tuning = self.tuning
+        if tuning is None or (newest := audit.due(self._roster, written, tuning)) is None:
+            return
+        usual = self.effort(tuning.k)
+        if audit.hard_to_find(self._vectors, newest, tuning, usual, self._search):
+            live = self._roster.live_slots()
+            tests = stand_in_trials(self._vectors, live, newest, tuning.target, tuning.k)
+            self._tune_on(tests, usual, tuning.target, tuning.k, real=False)
+
     def reconstruct(self, ids: Ids) -> Floats:
         return self._vectors.read(self._roster.find(ids))
 
@@ -100,27 +112,30 @@ class Rescored:
     def release(self) -> None:
         self._vectors.release()
 
-    def effort(self, k: int) -> tuple[int, float]:
+    def effort(self, k: int) -> Effort:
         """Candidates to rescore, and the share of lists to probe."""
         if self._floats:
-            return k + 4, 1.0  # only to make up for rounding
+            return Effort(k + 4)  # only to make up for rounding
         tuning = self.tuning
         if tuning is None:
-            return max(2000, 50 * k, len(self) // 25), 1.0
+            return Effort(max(2000, 50 * k, len(self) // 25))
         wider, growth = k / tuning.k, max(1.0, len(self) / tuning.rows)
         candidates = tuning.candidates * max(wider, 1) * growth**0.7
-        return max(k, round(candidates)), min(1.0, tuning.probed_share * max(1, wider**0.4))
+        return Effort(max(k, round(candidates)), min(1.0, tuning.probed_share * max(1, wider**0.4)))
 
     def search(
         self, queries: Floats, k: int, *, allow: Ids | None = None, candidates: int | None = None
     ) -> Hits:
-        usual, share = self.effort(k)
-        count = usual if candidates is None else check_count("candidates", candidates, 1, MAX_ROWS)
+        effort = self.effort(k)
+        if candidates is not None:
+            count = check_count("candidates", candidates, 1, MAX_ROWS)
+            effort = Effort(max(k, count), effort.share)
         among = None if allow is None else self._roster.present(allow)
-        scores, slots = self._search(queries, k, max(k, count), share, among)
+        scores, slots = self._search(queries, k, effort, among)
         return scores, self._roster.ids_of(slots)
 
-    def _search(self, queries: Floats, k: int, count: int, share: float, among: Ids | None) -> Hits:
+    def _search(self, queries: Floats, k: int, effort: Effort, among: Ids | None = None) -> Hits:
+        count, share = effort.candidates, effort.share
         roster, vectors, prepared = self._roster, self._vectors, self.space.prepare_queries(queries)
         wanted = None
         if among is not None:
@@ -160,16 +175,21 @@ class Rescored:
         recall, k = check_recall(recall), check_k(k)
         asked = trial_queries(self.space, queries)
         tests = trials(self._vectors, self._roster.live_slots(), asked, recall, k)
+        return self._tune_on(tests, Effort(k, 0.0), recall, k, real=asked is not None)
+
+    def _tune_on(
+        self, tests: list[Trial], least: Effort, recall: float, k: int, *, real: bool
+    ) -> Tuning:
         counts, shares, reached = zip(*map(self._effort_for, tests), strict=True)
-        real = asked is not None
-        self.tuning = Tuning(max(counts), max(shares), reached[0], recall, k, len(self), real)
+        count, share = max(least.candidates, *counts), max(least.share, *shares)
+        self.tuning = Tuning(count, share, reached[0], recall, k, len(self), real)
         return self.tuning
 
     def _effort_for(self, trial: Trial) -> tuple[int, float, float]:
         """The least candidates and share that pass, and the recall that they give."""
 
         def recalls(count: int, share: float = 1.0) -> NDArray[np.float64]:
-            found = self._search(trial.queries, trial.k, count, share, None)
+            found = self._search(trial.queries, trial.k, Effort(count, share))
             self.release()
             return trial.recalls(*found)
 

@@ -13,6 +13,7 @@ from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, as_ids, check_choice
 from meanbit.core.exact import ExactSearch, similarity, unit
 from meanbit.core.folder import MANIFEST
+from meanbit.core.index import Index
 from meanbit.core.index.roster import with_room
 from meanbit.core.pending import PendingSpace
 from meanbit.core.ranges import Hits, Ranges, range_by_search
@@ -104,6 +105,8 @@ class Warming:
             return self
         engine = folder_engine(self.space.fit(vectors), self.kind, self.rescore)
         engine.upsert(vectors, ids)
+        if isinstance(engine, Index) and engine.rescore:
+            engine.tune()  # From now on it keeps itself in tune.
         return engine
 
     def save(self, folder: Path, attachment: bytes = b"") -> None:

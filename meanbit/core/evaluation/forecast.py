@@ -201,6 +201,8 @@ def _scores(
             return frame.compare(space.prepare_queries(asked), kept)
         if hamming:
             return _signs(space.query_bits(asked)) @ _signs(codes[part]).T
+        if frame.geometry.euclid and space.codec == "allocated":
+            return _scanned(space, asked, codes[part])
         return space.score_codes(asked, codes[part])
 
     codes = space.encode(rows) if space.codec else None
@@ -211,6 +213,19 @@ def _scores(
             exact[:, part] = reference.score(asked, rows[part])
             rough[:, part] = rough_scores(asked, part)
         yield from zip(exact, rough, strict=True)
+
+
+def _scanned(space: Space, queries: Floats, codes: Codes) -> Floats:
+    """The scan's own scores, for the one codec whose decoded vectors would rank otherwise."""
+    from meanbit.core.index import Index  # Its compiler is slow to import.
+
+    index = Index(space, rescore=None)
+    index.add_codes(codes)
+    in_order = np.empty((len(queries), len(codes)), np.float32)
+    for start in range(0, len(queries), 16):
+        estimates, rows = index.shortlist(queries[start : start + 16], len(codes))
+        np.put_along_axis(in_order[start : start + 16], rows, estimates, 1)
+    return space.frame.scores_from(space.prepare_queries(queries), in_order)
 
 
 def _signs(codes: Codes) -> Floats:

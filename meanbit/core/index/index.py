@@ -20,15 +20,15 @@ from meanbit.core.checks import (
 from meanbit.core.errors import InputError
 from meanbit.core.index import index_format
 from meanbit.core.index.roster import MAX_ROWS
-from meanbit.core.index.snapshot import Effort, Snapshot, Tuning
-from meanbit.core.index.tuner import tuned
+from meanbit.core.index.snapshot import Snapshot, Tuning
+from meanbit.core.index.tuner import kept_in_tune, tuned
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
 from meanbit.core.parallel import cores, in_parallel
 from meanbit.core.ranges import range_by_search
 from meanbit.core.space import Space
 from meanbit.core.storage import StrPath
 from meanbit.core.trial import trial_queries
-from meanbit.core.tuning import check_recall
+from meanbit.core.tuning import Effort, check_recall
 from meanbit.core.vectors import Rescore
 
 _QUERIES_A_TASK = 64
@@ -169,19 +169,21 @@ class Index:
         )
         return offsets, scores, state.roster.ids_of(slots)
 
-    def shortlist(self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None) -> Ids:
-        """(queries, count) ids by code alone and in no order, for a caller that rescores them."""
+    def shortlist(
+        self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None
+    ) -> tuple[Floats, Ids]:
+        """(queries, count) rough scores and ids, in no order, for a caller that rescores them."""
         state, prepared = self._current(), self.space.prepare_queries(queries)
         roster = state.roster
         skip = roster.dead if allow is None else roster.all_but(roster.present(as_ids(allow)))
-        effort = Effort(check_count("count", count, 1, MAX_ROWS), 1.0)
-        return roster.ids_of(state.slots_at(state.shortlist(prepared, effort, skip)[0]))
+        found = state.shortlist(prepared, Effort(check_count("count", count, 1, MAX_ROWS)), skip)
+        return found.estimates, roster.ids_of(state.slots_at(found.positions))
 
     def tune(self, recall: float = 0.95, queries: ArrayLike | None = None, k: int = 10) -> Tuning:
         """Measure the least effort that gives this recall@k, and use it from now on.
 
-        Without `queries`, stored vectors and blends of them stand in. The index tunes
-        itself again whenever it has doubled or halved.
+        Without `queries`, stored vectors and blends of them stand in. The index tunes itself
+        again whenever it has doubled or halved, or new rows prove harder to find.
         """
         recall, k = check_recall(recall), check_k(k)
         asked = trial_queries(self.space, queries)
@@ -233,7 +235,10 @@ class Index:
         skip = roster.dead
         if allowed is not None:
             # The allowed rows may lie in any partition, and far from the query.
-            skip, effort = roster.all_but(allowed), Effort(2 * effort.candidates, 1.0)
+            skip, effort = (
+                roster.all_but(allowed),
+                effort._replace(candidates=2 * effort.candidates, share=1.0),
+            )
         if len(queries) <= _QUERIES_A_TASK:
             return state.search(queries, k, effort, skip)
         size = _QUERIES_A_TASK
@@ -285,13 +290,12 @@ class Index:
         return given
 
     def _publish(self, state: Snapshot) -> None:
-        roster, tuning = state.roster, state.tuning
+        roster = state.roster
+        written = roster.count - self._state.roster.count
         if roster.count > 2 * roster.live + 1024:
             vectors = None if state.vectors is None else state.vectors.only(roster.live_slots())
             state = replace(state.renumbered(), vectors=vectors)
-        if tuning and roster.live and not tuning.rows / 2 < roster.live < 2 * tuning.rows:
-            state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
-        self._state = state
+        self._state = kept_in_tune(state, written)
 
 
 def _slots(state: Snapshot, ids: ArrayLike) -> Ids:

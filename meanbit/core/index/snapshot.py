@@ -12,10 +12,10 @@ from meanbit.core.index.layout import Layout
 from meanbit.core.index.roster import Roster, are_set, with_set
 from meanbit.core.index.scoring import scoring_for, takes_raw_queries
 from meanbit.core.kernels.scan import Scoring
-from meanbit.core.kernels.search import BLIND, UNCHECKED, Bundle, bundle, search
+from meanbit.core.kernels.search import BLIND, DOUBTFUL, UNCHECKED, Bundle, bundle, mark, search
 from meanbit.core.kernels.shortlisting import shortlist
 from meanbit.core.space import Space
-from meanbit.core.tuning import generous_candidates, scaled_candidates
+from meanbit.core.tuning import Effort, generous_candidates, scaled_candidates
 from meanbit.core.vectors import Rescore, VectorFile
 
 
@@ -31,10 +31,9 @@ class Tuning:
     rows: int
     real_queries: bool
 
-
-class Effort(NamedTuple):
-    candidates: int
-    share: float
+    @cached_property
+    def effort(self) -> Effort:
+        return Effort(self.candidates, self.probed_share).guarded(self.target)
 
 
 class Shortlist(NamedTuple):
@@ -120,14 +119,15 @@ class Snapshot:
         """The tuned effort, adjusted to `k` and to growth; or a generous one."""
         tuning = self.tuning
         if self.vectors is None:
-            return Effort(2 * k + 12, 1.0)  # Only to make up for the tables' rounding.
+            return Effort(2 * k + 12)  # Only to make up for the tables' rounding.
         if tuning is None:
-            return Effort(generous_candidates(self.space, k), 1.0)
+            return Effort(generous_candidates(self.space, k)).guarded()
         if k == tuning.k and self.roster.live == tuning.rows:
-            return Effort(tuning.candidates, tuning.probed_share)
+            return tuning.effort
         wider, growth = k / tuning.k, max(self.roster.live, 1) / tuning.rows
         share = tuning.probed_share * max(1, wider**0.55) * max(1, growth**-0.5)
-        return Effort(max(k, scaled_candidates(tuning.candidates, wider, growth)), share)
+        candidates = max(k, scaled_candidates(tuning.candidates, wider, growth))
+        return Effort(candidates, share).guarded(tuning.target)
 
     def search(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> tuple[Floats, Ids]:
         """Scores and slots. `queries` are float32 rows of the right width, but may be unchecked."""
@@ -139,43 +139,55 @@ class Snapshot:
         return _best(np.hstack([exact[0], coded[0]]), np.hstack([exact[1], coded[1]]), k)
 
     def shortlist(
-        self, prepared: Floats, effort: Effort, skip: Codes, *, estimate: bool = False
+        self, prepared: Floats, effort: Effort, skip: Codes, *, refine: bool = False
     ) -> Shortlist:
         asked = prepared if takes_raw_queries(self.space) else self.space.frame.asked(prepared)
         found = Shortlist(
             np.empty((len(asked), effort.candidates), np.int64),
             np.empty(len(asked), np.bool_),
-            np.full((len(asked), effort.candidates * estimate), -np.inf, np.float32),
+            np.empty((len(asked), effort.candidates), np.float32),
         )
         asked = for_kernel(asked, np.float32)
-        shortlist(asked, self.scoring, self.layout.rows, skip, effort.share, *found)
+        shortlist(asked, self.scoring, self.layout.rows, skip, effort.share, *found, refine)
         return found
 
     def _by_codes(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> tuple[Floats, Ids]:
-        candidates = max(k, min(effort.candidates, self.layout.count))
+        if not k <= effort.candidates < self.layout.count:
+            effort = Effort(max(k, min(effort.candidates, self.layout.count)), effort.share)
+        most_misses = effort.most_misses(k)
         if self._bundle is not None:
             given = (
                 queries if self.space.scores == "original" else self.space.prepare_queries(queries)
             )
             shape = len(queries), k
             scores, slots = np.empty(shape, np.float32), np.empty(shape, np.int64)
-            status = search(given, self._bundle, skip, effort.share, candidates, scores, slots)
-            if status == 0:
+            marked = search(
+                given,
+                self._bundle,
+                skip,
+                effort.share,
+                effort.candidates,
+                most_misses,
+                scores,
+                slots,
+            )
+            if marked == 0:
                 return scores, slots
-            if status != UNCHECKED:
-                return self._with_blind(queries, slots[:, 0] == BLIND, skip, scores, slots)
-        prepared, effort = self.space.prepare_queries(queries), Effort(candidates, effort.share)
+            if marked != UNCHECKED:
+                return self._mended(queries, effort, skip, scores, slots)
+        prepared = self.space.prepare_queries(queries)
         if self.vectors is None:
             return self._without_vectors(prepared, k, effort, skip)
-        positions, blind, _ = self.shortlist(prepared, effort, skip)
-        scores, slots = self.vectors.rescore(prepared, self.slots_at(positions), k)
-        return self._with_blind(queries, blind, skip, scores, slots)
+        positions, blind, estimates = self.shortlist(prepared, effort, skip)
+        scores, slots, exact = self.vectors.rescore_all(prepared, self.slots_at(positions), k)
+        mark(blind, estimates, exact, most_misses, scores, slots)
+        return self._mended(queries, effort, skip, scores, slots)
 
     def _without_vectors(
         self, prepared: Floats, k: int, effort: Effort, skip: Codes
     ) -> tuple[Floats, Ids]:
         frame = self.space.frame
-        positions, _, scores = self.shortlist(prepared, effort, skip, estimate=True)
+        positions, _, scores = self.shortlist(prepared, effort, skip, refine=True)
         if self.exact_estimates:
             scores = frame.scores_from(prepared, scores)
         else:
@@ -183,8 +195,9 @@ class Snapshot:
                 if len(listed := listed[listed >= 0]):
                     decoded = self.space.decode(self._codes_at(listed))
                     scores[row, : len(listed)] = frame.compare(prepared[row : row + 1], decoded)
-        slots = self.slots_at(positions)
-        return _best(scores, slots, k)
+        scores, slots = _best(scores, self.slots_at(positions), k)
+        # An estimate may pass zero, which no distance does.
+        return np.minimum(scores, 0) if frame.geometry.euclid else scores, slots
 
     def slots_at(self, positions: Ids) -> Ids:
         if not self.layout.count:
@@ -202,16 +215,21 @@ class Snapshot:
     def _codes_at(self, positions: Ids) -> Codes:
         return self.layout.read(positions)[:, : self.space.code_bytes]
 
-    def _with_blind(
-        self, queries: Floats, blind: NDArray[np.bool_], skip: Codes, scores: Floats, slots: Ids
+    def _mended(
+        self, queries: Floats, effort: Effort, skip: Codes, scores: Floats, slots: Ids
     ) -> tuple[Floats, Ids]:
-        """A query that points where the sample never varied is answered exactly."""
-        if self.vectors is not None and blind.any():
+        """Answer the marked queries again. A blind one points where the sample never varied."""
+        assert self.vectors is not None
+        blind, doubtful, k = slots[:, 0] == BLIND, slots[:, 0] == DOUBTFUL, slots.shape[1]
+        if blind.any():
             among = replace(self.roster, dead=skip).live_slots()
             prepared = self.space.prepare_queries(queries[blind])
-            scores[blind], slots[blind] = self.vectors.search_exactly(
-                prepared, among, slots.shape[1]
-            )
+            scores[blind], slots[blind] = self.vectors.search_exactly(prepared, among, k)
+        if doubtful.any():
+            again, wider = np.flatnonzero(doubtful), effort.wider()
+            for part in chunks(len(again), wider.candidates):
+                rows = again[part]
+                scores[rows], slots[rows] = self._by_codes(queries[rows], k, wider, skip)
         return scores, slots
 
 

@@ -96,8 +96,12 @@ def _place(stored: Any, slot: Any) -> Any:
 
 
 @kernel
-def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any) -> None:
-    """The best of each query's shortlist of slots, best first. Slots out of range are padding."""
+def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any) -> Any:
+    """The best of each query's shortlist of slots, best first. Slots out of range are padding.
+
+    Returns the score of every slot that was listed.
+    """
+    every = np.full(shortlists.shape, -np.inf, np.float32)
     dim, count = queries.shape[1], len(stored.saved) + len(stored.added)
     query, vector = np.zeros(len(stored.mean), np.float32), np.zeros(len(stored.mean), np.float32)
     heap = np.empty(scores.shape[1], np.int64)
@@ -114,9 +118,11 @@ def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any)
                 _fetch(stored, shortlists[row, place + _AHEAD])
             if place >= 0 and 0 <= shortlists[row, place] < count:
                 _unpack(stored, shortlists[row, place], dim, vector)
-                key = key_of(_score(stored, query, vector), shortlists[row, place])
+                every[row, place] = _score(stored, query, vector)
+                key = key_of(every[row, place], shortlists[row, place])
                 if key > heap[0]:
                     replace_worst(heap, len(heap), key)
         sort_best_first(heap, len(heap))
         for place in range(len(heap)):
             scores[row, place], slots[row, place] = score_of(heap[place]), row_of(heap[place])
+    return every

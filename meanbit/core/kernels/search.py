@@ -7,12 +7,13 @@ from numba import types
 from numba.experimental import structref
 
 from meanbit.core.kernels.compiler import kernel
+from meanbit.core.kernels.doubt import expected_misses
 from meanbit.core.kernels.products import dot
 from meanbit.core.kernels.rescoring import rescore
 from meanbit.core.kernels.shortlisting import shortlist
 
 UNCHECKED = -1
-BLIND = -2  # In place of a query's first slot.
+BLIND, DOUBTFUL = -2, -3  # In place of a query's first slot.
 
 
 @structref.register
@@ -34,24 +35,42 @@ def bundle(scoring: Any, rows: Any, stored: Any) -> Any:
 
 @kernel
 def search(
-    queries: Any, index: Any, skip: Any, share: Any, candidates: Any, scores: Any, slots: Any
+    queries: Any,
+    index: Any,
+    skip: Any,
+    share: Any,
+    candidates: Any,
+    most_misses: Any,
+    scores: Any,
+    slots: Any,
 ) -> int:
-    """Returns how many queries are BLIND, or UNCHECKED if one is zero, huge or not finite."""
+    """Returns how many queries are marked, or UNCHECKED if one is zero, huge or not finite."""
     dim, rows = queries.shape[1], index.rows
     for at in range(0, queries.size, dim):
         if not 1e-29 <= dot(queries, at, queries, at, dim) <= 1e29:
             return UNCHECKED
     found = np.empty((len(queries), candidates), np.int64)
-    blind = np.empty(len(queries), np.bool_)
-    shortlist(queries, index.scoring, rows, skip, share, found, blind, np.empty((0, 0), np.float32))
+    blind, estimates = np.empty(len(queries), np.bool_), np.empty(found.shape, np.float32)
+    shortlist(queries, index.scoring, rows, skip, share, found, blind, estimates, False)
     for row in range(len(found)):
         for place in range(candidates):
             if found[row, place] >= 0:
                 found[row, place] = rows.slots[found[row, place]]
-    rescore(queries, index.stored, found, scores, slots)
+    exact = rescore(queries, index.stored, found, scores, slots)
+    return mark(blind, estimates, exact, most_misses, scores, slots)
+
+
+@kernel
+def mark(blind: Any, estimates: Any, exact: Any, most_misses: Any, scores: Any, slots: Any) -> int:
+    """Mark the queries whose hits cannot be trusted, and count them."""
     marked = 0
-    for row in range(len(found)):
+    for row in range(len(blind)):
         if blind[row]:
             slots[row, 0] = BLIND
-            marked += 1
+        elif (
+            most_misses < np.inf
+            and expected_misses(estimates[row], exact[row], scores[row, -1]) > most_misses
+        ):
+            slots[row, 0] = DOUBTFUL
+        marked += slots[row, 0] <= BLIND
     return marked

@@ -47,12 +47,13 @@ def shortlist(
     out: Any,
     blind: Any,
     estimates: Any,
+    refine: Any,
 ) -> None:
     """Fill `out` with the positions of each query's best estimates, in no order; -1 pads.
 
     `share` of the sorted blocks is read, and all of the tail. Slots whose bit is set in `skip` are
-    passed over. `blind` marks the queries about which the codes say too little. If `estimates`
-    has columns, it gets those rows' estimates without the tables' rounding.
+    passed over. `blind` marks the queries about which the codes say too little. `estimates` gets
+    those rows' estimates; with `refine`, without the tables' rounding.
     """
     dim, wanted, phases, vectors = queries.shape[1], out.shape[1], scoring.phases, scoring.vectors
     blocks, tail, block_bytes = (
@@ -144,7 +145,8 @@ def shortlist(
                 held[one] = thin(scores[one], positions[one], held[one], wanted, wanted)[0]
             for place in range(wanted):
                 out[first + one, place] = positions[one, place] if place < held[one] else -1
-            if estimates.shape[1]:
+                estimates[first + one, place] = scores[one, place] if place < held[one] else -np.inf
+            if refine:
                 fill_tables(coordinates, member + one, scoring, tables, spans)
                 terms, floor = _terms(scoring, numbers, one), numbers[one, _EXACT_FLOOR]
                 for place in range(held[one]):
