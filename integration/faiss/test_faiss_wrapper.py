@@ -139,6 +139,15 @@ def test_a_second_writer_cannot_silently_undo_the_first(upgrade, build, vectors,
     assert read_index(tmp_path / "index").ntotal == 1501
 
 
+def test_a_save_of_only_labels_is_a_change(build, fitted, tmp_path):
+    write_index(wrap(build(), fitted()), tmp_path / "index")
+    first, second = read_index(tmp_path / "index"), read_index(tmp_path / "index")
+    first.labels[5] = "five"
+    write_index(first, tmp_path / "index")
+    with pytest.raises(InputError, match="changed since"):
+        write_index(second, tmp_path / "index")
+
+
 def test_a_save_of_only_a_tuning_is_no_conflict_and_is_kept(upgrade, build, vectors, tmp_path):
     def tuning(index):
         return getattr(index.engine, "tuning", None) or index.engine.effort

@@ -364,8 +364,31 @@ def test_damaged_state_nearby_stops_only_a_switch(app):
     Path("other.meanbit").mkdir()
     Path("other.meanbit/state.note").write_text("{")
     assert steps.verify("docs", to="one").ok and app.migrate("one", "two").rows == ROWS
+    assert app.migrate("one", "two").rows == ROWS
     with pytest.raises(InputError, match="other is damaged"):
         app.cutover("one", "two")
+
+
+@on(Faiss)
+def test_a_backup_of_a_target_is_not_taken_for_it(app):
+    app.move("docs", "one")
+    shutil.copy("one", "backup")
+    shutil.copytree("one.meanbit", "backup.meanbit")
+    app.add("docs", 100)
+    assert steps.cutover("docs").ok and (app.added("one"), app.added("backup")) == ([100], [])
+    app.add("one", 101)
+    assert steps.rollback("docs").ok and app.added("one.restored.faiss") == [100, 101]
+
+
+@on(Faiss)
+def test_a_deleted_target_holds_no_writes(app):
+    app.move("docs", "one", "two")
+    os.remove("two")
+    app.add("docs", 100)
+    assert app.cutover("docs", "one").ok and app.added("one") == [100]
+    os.remove("one")
+    app.move("docs", "out/three")
+    assert app.added("out/three") == [100]
 
 
 @on(Qdrant)

@@ -19,7 +19,7 @@ def before_copy(session: Session, source: Collection) -> list[str]:
 
 
 def before_overwriting_target(session: Session) -> None:
-    if trail := session.onward():
+    if trail := session.onward(strict=False):
         raise CheckFailed(
             f"the writes of {session.to} have since moved on to {_taker(trail[-1])}, and "
             f"{session.state.name} may lack them. Carry on from there, or migrate to a new target"
@@ -88,7 +88,7 @@ def _not_live(session: Session, step: Handover) -> str:
         case How.CUT_OVER:
             return (
                 f"the source has already been cut over to {taker}, which may hold later writes. "
-                f"Migrate that instead, or roll that migration back first: "
+                f"Migrate that instead, delete it, or roll that migration back first: "
                 f"{other.command('rollback')}"
             )
         case How.RESTORED:

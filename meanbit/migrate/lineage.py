@@ -9,7 +9,7 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from meanbit.adapters.contract import NotFound
+from meanbit.adapters.contract import NotFound, Store
 from meanbit.migrate import baseline
 from meanbit.migrate.finding import Migration, Place
 from meanbit.migrate.state import SWITCHED, Phase, created_at
@@ -60,7 +60,7 @@ class Lineage:
     def _handovers(self, place: Place) -> Iterator[Handover]:
         leaving = self._leaving(place)
         for each in leaving:
-            if each.state.phase in SWITCHED:
+            if each.state.phase in SWITCHED and self._has_target(each):
                 yield Handover(How.CUT_OVER, each)
         for each in leaving:
             if each.restored != place and self._has_way_back(each):
@@ -86,15 +86,25 @@ class Lineage:
             found |= more
         return found
 
+    def _has_target(self, migration: Migration) -> bool:
+        """False once the operator has deleted what the cut-over sent applications to."""
+        there = migration.there
+        # By name first, since an application may have the target open.
+        named = migration.notes.pace.retry(partial(there.exists, migration.notes.to))
+        return named or self._leads_somewhere(migration, there, migration.target)
+
     def _has_way_back(self, migration: Migration) -> bool:
-        """False once the operator has deleted what the rollback sent applications to."""
-        place, state = migration.restored, migration.state
-        if migration.home is None:
-            return True
+        """The same for a rollback."""
+        home = migration.home
+        return home is None or self._leads_somewhere(migration, home, migration.restored)
+
+    def _leads_somewhere(self, migration: Migration, store: Store, place: Place) -> bool:
         if any(each.state.phase in SWITCHED for each in self._leaving(place)):
             return True
         try:
-            migration.notes.pace.retry(partial(migration.home.reopen, place.identity, state.vector))
+            migration.notes.pace.retry(
+                partial(store.reopen, place.identity, migration.state.vector)
+            )
         except NotFound:
             return False
         return True

@@ -127,11 +127,11 @@ class Session:
         """What took the writes from this collection of the source's store. None if it is live."""
         return self.lineage(source, strict=strict).handover(Place.of(self.home, source))
 
-    def onward(self) -> list[Handover]:
+    def onward(self, *, strict: bool = True) -> list[Handover]:
         """How later migrations have handed on the target's writes."""
         if self.saved is None or self.saved.in_place:
             return []
-        return self.lineage().onward(*self._ends())
+        return self.lineage(strict=strict).onward(*self._ends())
 
     def _ends(self) -> tuple[Place, Place]:
         return Place.of(self.home, self.state.source), Place.of(self.there, self.state.target)

@@ -115,6 +115,15 @@ def load_state(notes: Notebook, *, in_place: bool) -> State | None:
     return replace(state, **moved)
 
 
+def is_backup(notes: Notebook, state: State) -> bool:
+    """Whether these notes were copied with a target, without its source, and the first remain."""
+    key = _key(state.in_place)
+    saved = notes.get(key) or {}
+    if saved.get("to") == notes.to or saved.get("source") != state.source:
+        return False
+    return Notebook(notes.store, saved["to"], notes.pace).get(key) is not None
+
+
 def note_creation(notes: Notebook) -> None:
     notes.put("created", {"at": _now()})
 

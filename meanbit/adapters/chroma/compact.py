@@ -22,6 +22,8 @@ from meanbit.core.tuning import Effort, generous_candidates, scaled_candidates
 _STEP_VALUES = 4_000_000
 # Given ids and a filter together, SQLite tries each id against each of the filter's matches.
 _FEW_IDS = 8
+# Each candidate is a record to read, so a query looks no further than this of its own accord.
+_MOST_RETRIED = 2000
 
 
 class Compact(Upgraded):
@@ -100,12 +102,12 @@ class Compact(Upgraded):
         self, queries: Floats, k: int, effort: Effort, among: list[str] | None, columns: list[str]
     ) -> list[Reply]:
         hits: list[Reply] = []
-        count = min(effort.candidates, MAX_K)
+        count = effort.candidates
         for part in slices(len(queries), max(1, _STEP_VALUES // (count * self.plan.dim))):
             stored, found = await self._shortlist(queries[part], count, among, columns)
             hits += await self.link.compute(self._rank, queries[part], k, stored, found)
         again = [row for row, hit in enumerate(hits) if hit["misses"] > effort.most_misses(k)]
-        if again:
+        if again and effort.wider().candidates <= _MOST_RETRIED:
             wider = await self._by_codes(queries[again], k, effort.wider(), among, columns)
             for row, hit in zip(again, wider, strict=True):
                 hits[row] = hit

@@ -66,7 +66,8 @@ def _contents_version(path: Path, version: object) -> object:
 
 
 def _edits(index: UpgradedIndex) -> object:
-    return index._writes, index.next_key, index.numbering.renumbers
+    labels = hash(tuple(index.labels.items()))
+    return index._writes, index.next_key, index.numbering.renumbers, labels
 
 
 def _tuning(engine: Any) -> object:
