@@ -86,20 +86,24 @@ class Lineage:
             found |= more
         return found
 
-    def _has_target(self, migration: Migration) -> bool:
+    def _has_target(self, migration: Migration, *passed: Migration) -> bool:
         """False once the operator has deleted what the cut-over sent applications to."""
         there = migration.there
         # By name first, since an application may have the target open.
         named = migration.notes.pace.retry(partial(there.exists, migration.notes.to))
-        return named or self._leads_somewhere(migration, there, migration.target)
+        return named or self._leads_somewhere(migration, there, migration.target, *passed)
 
     def _has_way_back(self, migration: Migration) -> bool:
         """The same for a rollback."""
         home = migration.home
         return home is None or self._leads_somewhere(migration, home, migration.restored)
 
-    def _leads_somewhere(self, migration: Migration, store: Store, place: Place) -> bool:
-        if any(each.state.phase in SWITCHED for each in self._leaving(place)):
+    def _leads_somewhere(
+        self, migration: Migration, store: Store, place: Place, *passed: Migration
+    ) -> bool:
+        passed = (*passed, migration)  # Names that are used again can make a circle.
+        later = (each for each in self._leaving(place) if each not in passed)
+        if any(each.state.phase in SWITCHED and self._has_target(each, *passed) for each in later):
             return True
         try:
             migration.notes.pace.retry(
