@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -124,95 +125,102 @@ def forecast(
     """
     rows = space.check(sample)
     target = check_recall(recall)
-    total = max(len(rows), total or 0)
-    own = harder = None
-    if queries is None:
-        if len(rows) < 2:
-            raise InputError("measuring recall takes at least 2 vectors, or some queries")
-        own = sample_rows(len(rows), _STAND_INS, seed)
-        asked, target = rows[own], documents_target(target)
-        if len(blended := blends(space, asked, _BLENDS, seed)):
-            harder = forecast(
-                space,
-                rows,
-                total=total,
-                queries=blended,
-                k=k,
-                recall=recall,
-                hamming=hamming,
-                reference=reference,
-                most_candidates=most_candidates,
-                seed=seed,
-            )
-    else:
-        asked = space.check(queries, "queries")
-        asked = asked[sample_rows(len(asked), MAX_QUERIES, seed)]
-    k = min(check_count("k", k, 1, MAX_FORECAST_K), len(rows) - (own is not None))
-    most = max(k, min(most_candidates, total))
-    thin = total > len(rows) >= 4 * _THINNING * k
-
-    measured, depths, thinner = [], [], []
-    for number, (exact, rough) in enumerate(
-        _scores(space, reference or space, rows, asked, hamming)
-    ):
-        error = np.abs(rough - exact)
-        if own is not None:
-            exact[own[number]] = rough[own[number]] = -np.inf
-        depth, order = _depths(exact, rough, k, 2 * most)
-        depths.append(depth)
-        best = exact[order[: min(_OVERSAMPLING * k, most)]] >= _less_rounding(exact.max())
-        measured.append((best[0], best.any(), error.mean(), error[order[:k]].mean()))
-        for start in range(3 if thin else 0):
-            part = np.s_[start::_THINNING]
-            thinner.append(_depths(exact[part], rough[part], k, 2 * most)[0])
-
-    found = np.array(depths)
-    if thin:
-        found = _extrapolate(found, np.array(thinner), total / len(rows), seed)
-    alone, rescored, *errors = np.array(measured, np.float64).mean(0)
-    everywhere, at_hits = (math.nan, math.nan) if hamming else errors
-    return Forecast(
-        k=k,
-        total=total,
-        sampled=len(rows),
-        queries=len(asked),
-        stand_ins=own is not None,
-        extrapolated=thin,
-        top1=float(alone),
-        top1_rescored=float(rescored),
-        score_error=float(everywhere),
-        hit_score_error=float(at_hits),
-        most_candidates=most,
-        target=target,
-        _depths=found,
-        _blends=harder,
-    )
+    if queries is None and len(rows) < 2:
+        raise InputError("measuring recall takes at least 2 vectors, or some queries")
+    given = None if queries is None else space.check(queries, "queries")
+    k, total = check_count("k", k, 1, MAX_FORECAST_K), max(len(rows), total or 0)
+    coded = _CodedSample(space, reference or space, rows, total, k, most_candidates, hamming, seed)
+    if given is not None:
+        return coded.forecast(given[sample_rows(len(given), MAX_QUERIES, seed)], target)
+    own = sample_rows(len(rows), _STAND_INS, seed)
+    blended = blends(space, rows[own], _BLENDS, seed)
+    harder = coded.forecast(blended, target) if len(blended) else None
+    return coded.forecast(rows[own], documents_target(target), own, harder)
 
 
-def _scores(
-    space: Space, reference: Space, rows: Floats, queries: Floats, hamming: bool
-) -> Iterator[tuple[Floats, Floats]]:
-    """For each query, its exact scores with `rows`, and those that the search goes by."""
-    frame = space.frame
+@dataclass(frozen=True, eq=False)
+class _CodedSample:
+    """The rows are encoded once, for however many kinds of query."""
 
-    def rough_scores(asked: Floats, part: slice) -> Floats:
-        if codes is None:
-            kept = frame.unpoint(frame.points(space.prepare(rows[part])))
+    space: Space
+    reference: Space
+    rows: Floats
+    total: int
+    k: int
+    most_candidates: int
+    hamming: bool
+    seed: int
+
+    def forecast(
+        self, asked: Floats, target: float, own: Ids | None = None, harder: Forecast | None = None
+    ) -> Forecast:
+        """`own` gives the rows that the queries are, if they are stored ones."""
+        rows, total = self.rows, self.total
+        k = min(self.k, len(rows) - (own is not None))
+        most = max(k, min(self.most_candidates, total))
+        thin = total > len(rows) >= 4 * _THINNING * k
+
+        measured, depths, thinner = [], [], []
+        for number, (exact, rough) in enumerate(self._scores(asked)):
+            error = np.abs(rough - exact)
+            if own is not None:
+                exact[own[number]] = rough[own[number]] = -np.inf
+            depth, order = _depths(exact, rough, k, 2 * most)
+            depths.append(depth)
+            best = exact[order[: min(_OVERSAMPLING * k, most)]] >= _less_rounding(exact.max())
+            measured.append((best[0], best.any(), error.mean(), error[order[:k]].mean()))
+            for start in range(3 if thin else 0):
+                part = np.s_[start::_THINNING]
+                thinner.append(_depths(exact[part], rough[part], k, 2 * most)[0])
+
+        found = np.array(depths)
+        if thin:
+            found = _extrapolate(found, np.array(thinner), total / len(rows), self.seed)
+        alone, rescored, *errors = np.array(measured, np.float64).mean(0)
+        everywhere, at_hits = (math.nan, math.nan) if self.hamming else errors
+        return Forecast(
+            k=k,
+            total=total,
+            sampled=len(rows),
+            queries=len(asked),
+            stand_ins=own is not None,
+            extrapolated=thin,
+            top1=float(alone),
+            top1_rescored=float(rescored),
+            score_error=float(everywhere),
+            hit_score_error=float(at_hits),
+            most_candidates=most,
+            target=target,
+            _depths=found,
+            _blends=harder,
+        )
+
+    @cached_property
+    def _codes(self) -> Codes:
+        return self.space.encode(self.rows)
+
+    def _scores(self, queries: Floats) -> Iterator[tuple[Floats, Floats]]:
+        """For each query, its exact scores with the rows, and those that the search goes by."""
+        rows = self.rows
+        rounds = min(len(queries), -(-len(queries) * len(rows) // _SCORES_AT_ONCE))
+        for asked in np.array_split(queries, rounds):
+            exact, rough = np.empty((2, len(asked), len(rows)), np.float32)
+            for part in chunks(len(rows), rows.shape[1] // 2 + 1):
+                exact[:, part] = self.reference.score(asked, rows[part])
+                rough[:, part] = self._rough_scores(asked, part)
+            yield from zip(exact, rough, strict=True)
+
+    def _rough_scores(self, asked: Floats, part: slice) -> Floats:
+        space, frame = self.space, self.space.frame
+        if space.codec is None:
+            kept = frame.unpoint(frame.points(space.prepare(self.rows[part])))
             return frame.compare(space.prepare_queries(asked), kept)
-        if hamming:
-            return _signs(space.query_bits(asked)) @ _signs(codes[part]).T
+        codes = self._codes[part]
+        if self.hamming:
+            return _signs(space.query_bits(asked)) @ _signs(codes).T
         if frame.geometry.euclid and space.codec == "allocated":
-            return _scanned(space, asked, codes[part])
-        return space.score_codes(asked, codes[part])
-
-    codes = space.encode(rows) if space.codec else None
-    rounds = min(len(queries), -(-len(queries) * len(rows) // _SCORES_AT_ONCE))
-    for asked in np.array_split(queries, rounds):
-        exact, rough = np.empty((2, len(asked), len(rows)), np.float32)
-        for part in chunks(len(rows), rows.shape[1] // 2 + 1):
-            exact[:, part] = reference.score(asked, rows[part])
-            rough[:, part] = rough_scores(asked, part)
-        yield from zip(exact, rough, strict=True)
+            return _scanned(space, asked, codes)
+        return space.score_codes(asked, codes)
 
 
 def _scanned(space: Space, queries: Floats, codes: Codes) -> Floats:
