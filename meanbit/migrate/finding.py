@@ -11,7 +11,7 @@ from meanbit.adapters.registry import has_scheme
 from meanbit.core.errors import InputError
 from meanbit.migrate.notes import Notebook
 from meanbit.migrate.pacing import Pace
-from meanbit.migrate.state import AT_REST, BEFORE_SWITCH, SWITCHED, State, is_backup, load_state
+from meanbit.migrate.state import AT_REST, BEFORE_SWITCH, SWITCHED, State, load_state
 
 
 class Place(NamedTuple):
@@ -122,8 +122,7 @@ class Finder:
     def _read(self, notes: Notebook) -> Iterator[Migration]:
         for in_place in (False, True):
             with nullcontext() if self._strict else suppress(InputError):
-                state = load_state(notes, in_place=in_place)
-                if state and not is_backup(notes, state):
+                if state := load_state(notes, in_place=in_place, backups=False):
                     at_home = not state.elsewhere and notes.store.locate(state.source)
                     yield Migration(state, notes, notes.store if at_home else None)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from meanbit.adapters.contract import NotFound, Store
 from meanbit.migrate import baseline
 from meanbit.migrate.finding import Migration, Place
-from meanbit.migrate.state import SWITCHED, Phase, created_at
+from meanbit.migrate.state import SWITCHED, UNDOING, created_at
 
 
 class How(Enum):
@@ -72,11 +72,12 @@ class Lineage:
 
     def _leaving(self, place: Place) -> list[Migration]:
         """The migrations from this collection, and not from a deleted one that had its name."""
-        made = [created_at(each.notes) for each in self._copies if each.target == place]
+        makers = (each for each in self._copies if each.target == place)
+        made = max((created_at(each.notes) for each in makers), default="")
         return [
             each
             for each in self._copies
-            if place in (each.source, each.restored) and each.state.updated >= max(made, default="")
+            if place in (each.source, each.restored) and each.state.updated >= made
         ]
 
     def _originals(self, place: Place) -> set[Place]:
@@ -118,4 +119,4 @@ def _was_undone(migration: Migration) -> bool:
     # A target that was never cut over may be in use, as a file is loaded without any switch.
     if migration.state.is_idle_copy:
         return baseline.is_saved(migration.notes)
-    return migration.state.phase in (Phase.ROLLING_BACK, Phase.ROLLED_BACK)
+    return migration.state.phase in UNDOING

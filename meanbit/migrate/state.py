@@ -26,6 +26,7 @@ class Phase(StrEnum):
 
 BEFORE_SWITCH = (Phase.COPYING, Phase.COPIED)
 SWITCHED = (Phase.CUTTING_OVER, Phase.CUT_OVER, Phase.ROLLING_BACK)
+UNDOING = (Phase.ROLLING_BACK, Phase.ROLLED_BACK)
 AT_REST = (Phase.CUT_OVER, Phase.ROLLED_BACK)
 
 
@@ -80,7 +81,8 @@ def save_state(notes: Notebook, state: State) -> State:
     return state
 
 
-def load_state(notes: Notebook, *, in_place: bool) -> State | None:
+def load_state(notes: Notebook, *, in_place: bool, backups: bool = True) -> State | None:
+    """A backup is a target that was copied without its source, while the first one remains."""
     saved = notes.get(_key(in_place))
     if saved is None:
         return None
@@ -112,16 +114,11 @@ def load_state(notes: Notebook, *, in_place: bool) -> State | None:
         key: place and notes.store.relocate(place, state.to, notes.to)
         for key, place in places.items()
     }
+    if not backups and moved["source"] == state.source:
+        first = Notebook(notes.store, state.to, notes.pace)
+        if first.get(_key(in_place)) is not None:
+            return None
     return replace(state, **moved)
-
-
-def is_backup(notes: Notebook, state: State) -> bool:
-    """Whether these notes were copied with a target, without its source, and the first remain."""
-    key = _key(state.in_place)
-    saved = notes.get(key) or {}
-    if saved.get("to") == notes.to or saved.get("source") != state.source:
-        return False
-    return Notebook(notes.store, saved["to"], notes.pace).get(key) is not None
 
 
 def note_creation(notes: Notebook) -> None:

@@ -11,10 +11,9 @@ from meanbit.migrate.lock import is_held
 from meanbit.migrate.merging import merge
 from meanbit.migrate.reports import OnProgress, Status, Verification
 from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import BEFORE_SWITCH, Phase
+from meanbit.migrate.state import BEFORE_SWITCH, UNDOING, Phase
 
 DEFAULT_RECALL = 0.95
-_UNDOING = (Phase.ROLLING_BACK, Phase.ROLLED_BACK)
 
 
 def verify(
@@ -83,7 +82,7 @@ def _migration(session: Session, queries: Any, goal: float) -> checking.Outcome:
         outcome = checking.check_copy(source, target, pace, examiner)
         checking.check_recall_met(outcome, examiner, goal, queries, session.command("tune"))
         return outcome
-    back = state.phase in _UNDOING
+    back = state.phase in UNDOING
     if back:
         outcome = checking.Outcome(pace.retry(session.source().count))
     elif (target := session.target_as_it_is()).space is None:
@@ -114,13 +113,13 @@ def _after(session: Session, outcome: checking.Outcome) -> str:
         return f"Repair it: {session.command('migrate')}"
     if kinds.isdisjoint({"late write", "conflict"}):
         return "Rebuild our encoding by migrating the live collection to a new target."
-    verb = "rollback" if phase in _UNDOING else "cutover"
+    verb = "rollback" if phase in UNDOING else "cutover"
     return f"Settle any conflicts, and recover the late writes: {session.command(verb)}"
 
 
 def _has_lost_our_vector(session: Session) -> bool:
     state = session.state
-    if not state.in_place or not state.target or state.phase in _UNDOING:
+    if not state.in_place or not state.target or state.phase in UNDOING:
         return False
     source = session.if_present(session.source)
     return source is not None and not source.carries(state.fingerprint)
