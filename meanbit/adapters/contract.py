@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -242,6 +243,13 @@ class Collection(ABC):
     @abstractmethod
     def delete(self, ids: Sequence[Id]) -> None:
         """Remove these records. Unknown ids are ignored."""
+
+    def fenced(self) -> AbstractContextManager[None]:
+        """Held while a merge reads a batch for the last time and writes over it.
+
+        A wrapped client's write is then either seen by that read, or takes effect after the merge.
+        """
+        return nullcontext()
 
     def flush(self) -> None:
         """Make earlier writes durable, where `write` does not. Reads must see them regardless."""

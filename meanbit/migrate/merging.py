@@ -157,12 +157,13 @@ class _Merge:
         elif carried:
             writer = self._writer = self._writer or Writer(self._writable(), self.pace, giver)
             self.baseline.intend(self.side, carried, expected)
-            # Noting the intent took time, and what an application wrote meanwhile must stay.
-            before, ours = ours, fetch(writer.collection, ids, self.pace)
-            moved = differences(pick(before, carried), pick(ours, carried), self.into.tolerance)
-            self.findings.add("conflict", list(moved))
-            writer.carry([key for key in carried if key not in moved], theirs, ours)
-            ours = fetch(writer.collection, ids, self.pace)
+            with writer.collection.fenced():
+                # Noting the intent took time, and what an application wrote meanwhile must stay.
+                before, ours = ours, fetch(writer.collection, ids, self.pace)
+                moved = differences(pick(before, carried), pick(ours, carried), self.into.tolerance)
+                self.findings.add("conflict", list(moved))
+                writer.carry([key for key in carried if key not in moved], theirs, ours)
+                ours = fetch(writer.collection, ids, self.pace)
             unlike = differences(expected, ours, tolerance)
         return [key for key in ids if key not in unlike], ours
 
