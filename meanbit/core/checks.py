@@ -23,6 +23,11 @@ MIN_LENGTH = 1e-15
 _CHUNK_VALUES = 1 << 20
 
 
+def refuses_zero(scores: Scores) -> bool:
+    """A zero vector has no direction to centre. Under original scores its cosine is 0."""
+    return scores == "centred"
+
+
 def as_vectors(
     values: ArrayLike,
     dim: int | None = None,
@@ -52,7 +57,7 @@ def as_vectors(
 
 
 def as_matrix(values: ArrayLike, dim: int | None = None, *, name: str = "vectors") -> NDArray[Any]:
-    """Check type and shape alone, without reading or copying an array's values."""
+    """Check type and shape. Values are read only to tell bytes of unknown width from bits."""
     try:
         rows = np.asarray(values)
         if rows.dtype == object and rows.ndim == 1:  # a pandas column of lists
@@ -61,11 +66,8 @@ def as_matrix(values: ArrayLike, dim: int | None = None, *, name: str = "vectors
         raise InputError(f"{name}: {_ragged(values)}. Give every row the same length") from error
     if rows.size == 0:
         raise InputError(f"{name}: the input is empty. Give at least one vector")
-    if rows.dtype.kind == "b" or (rows.dtype.kind in "iu" and rows.dtype.itemsize == 1):
-        raise InputError(
-            f"{name}: {rows.dtype} values look like packed bits or quantized codes. "
-            "Give the float embeddings that they were made from"
-        )
+    if rows.dtype.kind == "b":
+        raise InputError(f"{name}: these are bits. Give the embeddings that they were made from")
     if rows.dtype.kind not in "fiu":
         raise InputError(f"{name}: expected real numbers, got {rows.dtype}. Give a float array")
     if rows.ndim == 1:
@@ -75,6 +77,8 @@ def as_matrix(values: ArrayLike, dim: int | None = None, *, name: str = "vectors
     width = rows.shape[1]
     if dim is None:
         check_dim(width)
+        if rows.dtype.itemsize == 1:
+            refuse_packed_bits(rows, name)
     elif width != dim:
         packed = width == -(-dim // 8) and dim >= 64
         advice = "Are these packed bits? Give the" if packed else "Use the same model's"
@@ -89,18 +93,23 @@ def for_kernel(array: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     return np.require(array, dtype, ("C", "A", "W"))
 
 
-def refuse_packed_bits(rows: Floats, name: str = "vectors") -> None:
-    """Refuse a corpus of bytes that were cast to floats.
+def refuse_packed_bits(rows: NDArray[Any], name: str = "vectors") -> None:
+    """Refuse a corpus of packed bits, as bytes or cast to floats.
 
-    Packed bits fill the range of a byte evenly. Counts and int8 embeddings crowd near zero.
+    Their high bits vary as freely as their low ones. Counts and int8 embeddings crowd together.
     """
     some = rows[:256]
-    if some.size < 256 or (some != np.rint(some)).any() or np.ptp(some) > 255:
+    if some.dtype.itemsize > 1 and (
+        some.size < 256 or (some != np.rint(some)).any() or some.min() < -128 or some.max() > 255
+    ):
         return
-    if some.min() >= -128 and some.max() <= 255 and some.std() > 64:
+    # The top bit is left out, since signed bytes may have it flipped.
+    ones = np.unpackbits((some.astype(np.int16) & 127).astype(np.uint8)).sum() / (7 * some.size)
+    if_packed = np.sqrt(ones * (1 - ones) * sum(4**bit for bit in range(8)))
+    if 0.84 * if_packed < some.std(dtype=np.float64) < 1.3 * if_packed:
         raise InputError(
-            f"{name}: from row 0 on, the values are whole numbers spread evenly over a byte, so "
-            "they look like packed bits. Give the float embeddings that they were made from"
+            f"{name}: from row 0 on, the values are bytes in which every bit varies alike, so "
+            "they look like packed bits. Give the embeddings that they were made from"
         )
 
 
@@ -158,7 +167,7 @@ def _fault(row: NDArray[Any]) -> str:
             return f"has {label} in column {found.argmax()}. Embed it again, or leave it out"
     if np.abs(row.astype(np.float64)).max() > 1:
         return f"is longer than {MAX_LENGTH:g}, which overflows float32. Scale the vectors down"
-    return "is a zero vector, which has no direction for cosine. Embed it again, or leave it out"
+    return "is a zero vector, which centred scores cannot place. Leave it out, or embed it again"
 
 
 def _ragged(values: Any) -> str:

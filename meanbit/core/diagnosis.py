@@ -82,10 +82,10 @@ def diagnose(
     """Compare raw and centred cosines on a uniform sample of `vectors` (n, d).
 
     `blocks` gives the parts of a vector that joins several encoders, or just their widths.
-    Zero vectors are an error under cosine, and are left out under the other metrics.
+    Zero vectors are left out.
     """
     check_choice("metric", metric, ("cosine", "dot", "euclid"))
-    rows = as_vectors(vectors, nonzero=metric == "cosine")
+    rows = as_vectors(vectors)
     refuse_packed_bits(rows)
     size = min(len(rows), DIAGNOSIS_ROWS)
     sample = rows[np.random.default_rng(seed).choice(len(rows), size, replace=False)]

@@ -16,8 +16,10 @@ def lengths(vectors: NDArray[Any]) -> Floats:
 
 
 def unit(vectors: NDArray[Any]) -> Floats:
-    """Rows of length 1. Zero rows stay zero."""
-    result: Floats = vectors / np.maximum(lengths(vectors), 1e-30)
+    """Rows of length 1. Rows that are zero, or too short to square in float32, become zero."""
+    sizes = lengths(vectors)
+    sizes[sizes < 1e-18] = np.inf
+    result: Floats = vectors / sizes
     return result
 
 

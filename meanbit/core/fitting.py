@@ -17,12 +17,13 @@ from meanbit.core.checks import (
     check_choice,
     chunks,
     refuse_packed_bits,
+    refuses_zero,
 )
 from meanbit.core.codecs import codec_class
 from meanbit.core.codecs.base import Training
 from meanbit.core.errors import InputError
 from meanbit.core.exact import lengths
-from meanbit.core.frame import Frame, needs_direction, normalised
+from meanbit.core.frame import Frame, normalised
 from meanbit.core.projection import Projection, keeping
 from meanbit.core.sampling import sample_rows
 from meanbit.core.settings import check_settings
@@ -57,13 +58,15 @@ def fit(
     check_choice("rotation", rotation, ("itq", "random"))
     if blocks and scores != "centred":
         raise InputError("blocks change the scores, so they need scores='centred'")
-    parts, nonzero = tuple(blocks) if blocks else None, needs_direction(metric, scores)
+    parts, nonzero = tuple(blocks) if blocks else None, refuses_zero(scores)
     for part in chunks(len(whole), dim):
-        as_vectors(whole[part], nonzero=nonzero, name="sample", first_row=part.start)
-    rows = as_vectors(whole[sample_rows(len(whole), FIT_ROWS, seed)])
+        as_vectors(whole[part], dim, nonzero=nonzero, name="sample", first_row=part.start)
+    rows = as_vectors(whole[sample_rows(len(whole), FIT_ROWS, seed)], dim)
     refuse_packed_bits(rows, "sample")
 
     normal = normalised(rows, metric, scores, parts)
+    if metric == "cosine" and (directed := normal.any(1)).any():
+        rows, normal = rows[directed], normal[directed]
     mean = _mean(normal, parts)
     distances = lengths(normal - mean).astype(np.float64)
     spread, reach = float(np.mean(distances**2)), float(distances.max())

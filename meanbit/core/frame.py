@@ -25,6 +25,7 @@ def normalised(
 
 
 def needs_direction(metric: Metric, scores: Scores) -> bool:
+    """Whether vectors are normalised."""
     return metric == "cosine" or scores == "centred"
 
 
@@ -82,14 +83,11 @@ class Frame:
 
     def strays(self, rows: Floats) -> NDArray[np.bool_]:
         """Which rows lie so far outside the sample that their codes cannot be trusted."""
-        limit = _STRAY_MARGIN * self.reach
-        if self.scores == "centred" or (self.metric == "cosine" and limit > self._farthest_unit):
+        if self.scores == "centred":
             return np.zeros(len(rows), np.bool_)
-        return np.ravel(lengths(self.normalise(rows) - self.mean) > limit)
-
-    @cached_property
-    def _farthest_unit(self) -> float:
-        return 1 + float(np.linalg.norm(self.mean))
+        normal = self.normalise(rows)
+        far = np.ravel(lengths(normal - self.mean) > _STRAY_MARGIN * self.reach)
+        return far | ~normal.any(1) if self.metric == "cosine" else far
 
     def centre(self, normal: Floats, mean: Floats) -> Floats:
         return join_blocks(normal, mean, self.blocks) if self.blocks else normal - mean

@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from meanbit.core import space_format
 from meanbit.core.blocks import Block
-from meanbit.core.checks import Codes, Floats, Metric, Scores, as_vectors
+from meanbit.core.checks import Codes, Floats, Metric, Scores, as_vectors, refuses_zero
 from meanbit.core.codecs.base import Codec
 from meanbit.core.codecs.signs import Signs
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.exact import lengths, unit
-from meanbit.core.frame import Frame, needs_direction
+from meanbit.core.frame import Frame
 from meanbit.core.parallel import in_parallel
 from meanbit.core.projection import Projection
 from meanbit.core.storage import StrPath, digest, write_atomically
@@ -103,8 +103,7 @@ class Space:
 
     def check(self, vectors: ArrayLike, name: str = "vectors") -> Floats:
         """The vectors as float32 (n, dim), or an error that names the bad row."""
-        nonzero = needs_direction(self.metric, self.scores)
-        return as_vectors(vectors, self.dim, nonzero=nonzero, name=name)
+        return as_vectors(vectors, self.dim, nonzero=refuses_zero(self.scores), name=name)
 
     def normalise(self, vectors: ArrayLike) -> Floats:
         """The rows that `mean` is taken over: unit, unit by block, or as they came."""

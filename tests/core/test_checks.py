@@ -15,11 +15,12 @@ def spoiled(rows, value, row=3):
 BAD = {
     "NaN": (lambda x: spoiled(x, np.nan), "row 3 has NaN"),
     "infinity": (lambda x: spoiled(x, -np.inf), "row 3 has infinity"),
-    "zero": (lambda x: spoiled(x, 0), "row 3 is a zero vector"),
     "past float32": (lambda x: spoiled(x.astype("f8"), 1e200), "row 3 is longer"),
     "empty": (lambda x: x[:0], "empty"),
     "packed": (lambda x: np.packbits(x > 0, axis=1), "packed bits"),
-    "signed bytes": (lambda x: (x * 100).astype(np.int8), "packed bits"),
+    "signed bytes": (lambda x: np.packbits(x > x.mean(0), axis=1).view("i1"), "packed bits"),
+    "sparse bits": (lambda x: np.packbits(x > x.mean(0) + x.std(0), axis=1), "packed bits"),
+    "bits": (lambda x: x > 0, "these are bits"),
     "packed as floats": (lambda x: np.packbits(x > x.mean(0), axis=1).astype("f4"), "packed bits"),
     "ragged": (lambda x: [*x[:3].tolist(), [1.0]], "row 3 has 1 dimensions"),
     "text": (lambda x: x.astype(str), "real numbers"),
@@ -45,10 +46,39 @@ def test_bad_rows_are_named_at_every_entrance_and_nothing_is_written(cone, index
     assert len(index) == 300
 
 
-@pytest.mark.parametrize("value", [np.nan, np.inf, 0, 1e20])
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e20])
 def test_a_single_query_is_checked_too(index, value):
     with pytest.raises(InputError, match="queries: row 0"):
         index.search(np.full(64, value, np.float32))
+
+
+def test_centred_scores_refuse_a_zero_vector(cone):
+    rows = cone(100, 64)
+    space = meanbit.fit(rows, scores="centred", codec=None)
+    for call in (space.documents, space.queries, lambda x: meanbit.fit(x, scores="centred")):
+        with pytest.raises(InputError, match="row 3 is a zero vector"):
+            call(spoiled(rows, 0))
+
+
+@pytest.mark.parametrize("nothing", [0, 1e-25])
+def test_a_zero_vector_has_cosine_zero_and_teaches_nothing(cone, nothing):
+    rows = cone(100, 64)
+    gapped = spoiled(rows, nothing)
+    space = meanbit.fit(gapped, scores="original")
+    assert space == meanbit.fit(np.delete(rows, 3, 0), scores="original")
+    scores = space.score(gapped, gapped)
+    assert not scores[3].any() and not scores[:, 3].any()
+    assert np.isfinite(space.decode(space.encode(gapped))).all()
+
+
+@pytest.mark.parametrize(("dtype", "middle"), [("i1", 0), ("u1", 128)])
+def test_byte_embeddings_are_taken_as_numbers(dtype, middle):
+    rows = np.random.default_rng(0).normal(middle, 35, (300, 64))
+    rows = rows.clip(middle - 128, middle + 127).astype(dtype)
+    index = meanbit.Index(meanbit.fit(rows, scores="original", metric="euclid"))
+    assert index.space == meanbit.fit(rows.astype("f4"), scores="original", metric="euclid")
+    index.add(rows)
+    assert index.search(rows[7], 1)[1].tolist() == [[7]]
 
 
 def test_fit_names_a_bad_row_that_it_would_not_have_sampled():

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from meanbit.core.checks import Metric, Scores, as_vectors
+from meanbit.core.checks import Metric, Scores, as_vectors, refuses_zero
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.diagnosis import Diagnosis, diagnose
 from meanbit.core.errors import InputError
@@ -68,7 +68,7 @@ def evaluate(
     `on_trial(done, count)` reports progress.
     """
     check_recall(recall)
-    nonzero = metric == "cosine" or scores == "centred"
+    nonzero = refuses_zero(scores)
     rows = as_vectors(vectors, nonzero=nonzero)
     dim, total = rows.shape[1], max(total or 0, len(rows))
     if len(rows) > forecast_rows(dim):

@@ -50,7 +50,7 @@ def compare_scores(
     k: int = 10,
 ) -> ScoreComparison:
     """nDCG@k for original and centred scores. `judgements[q]` maps row numbers to grades."""
-    rows = as_vectors(vectors, nonzero=True)
+    rows = as_vectors(vectors)
     batches = [(range(len(rows)), rows)]
     return compare_scores_in_batches(rows, batches, queries, judgements, metric=metric, k=k)
 
@@ -66,8 +66,13 @@ def compare_scores_in_batches(
 ) -> ScoreComparison:
     """The same over (ids, vectors) batches of a whole collection, of which `sample` is a part."""
     k = check_k(k)
-    space = fit(sample, scores="centred", codec=None)
-    asked = as_vectors(queries, space.dim, nonzero=True, name="queries")
+    space = fit(sample[unit(sample).any(1)], scores="centred", codec=None)
+
+    def centre(rows: Floats) -> Floats:
+        """A zero vector stays zero, and so scores 0 in every ranking."""
+        return space.frame.prepare(rows) * rows.any(1, keepdims=True)
+
+    asked = as_vectors(queries, space.dim, name="queries")
     if len(judgements) != len(asked):
         raise InputError(
             f"judgements: got {len(judgements)} for {len(asked)} queries. Give a mapping for each"
@@ -77,14 +82,14 @@ def compare_scores_in_batches(
         raise InputError("judgements: no query has a relevant document. Check the queries' ids")
     searches: dict[Kind, ExactSearch] = {
         "original": ExactSearch(asked[judged], k, partial(similarity, metric=metric)),
-        "corpus mean": ExactSearch(asked[judged], k, space.score),
+        "corpus mean": ExactSearch(centre(asked[judged]), k, lambda q, x: q @ centre(x).T),
     }
     if len(asked) > 1:
         # Each query is centred on the mean of the others, as a later query would be.
         directions = unit(asked)
         others = (directions.sum(0) - directions) / np.float32(len(asked) - 1)
         centred = unit(directions - others)[judged]
-        searches["query mean"] = ExactSearch(centred, k, lambda q, x: q @ space.prepare(x).T)
+        searches["query mean"] = ExactSearch(centred, k, lambda q, x: q @ centre(x).T)
 
     grades = [judgements[row] for row in judged]
     relevant = {name for each in grades for name, grade in each.items() if grade > 0}
