@@ -139,6 +139,20 @@ def test_a_second_writer_cannot_silently_undo_the_first(upgrade, build, vectors,
     assert read_index(tmp_path / "index").ntotal == 1501
 
 
+def test_an_index_and_a_wrapper_keep_one_rule(build, fitted, vectors, tmp_path):
+    write_index(wrap(build(), fitted()), path := tmp_path / "index")
+    bare, wrapped, late = meanbit.Index.load(path), read_index(path), meanbit.Index.load(path)
+    wrapped.tune(0.99)
+    write_index(wrapped, path)
+    bare.add(vectors[:1])
+    bare.save(path)
+    write_index(wrap(bare), path)
+    for stale in (wrapped, wrap(late)):
+        with pytest.raises(InputError, match="changed since"):
+            write_index(stale, path)
+    assert (read_index(path).ntotal, read_index(path).engine.tuning.target) == (1501, 0.99)
+
+
 def test_a_save_of_only_labels_is_a_change(build, fitted, tmp_path):
     write_index(wrap(build(), fitted()), tmp_path / "index")
     first, second = read_index(tmp_path / "index"), read_index(tmp_path / "index")

@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
 from meanbit.core import storage
 from meanbit.core.checks import Ids, check_count
-from meanbit.core.errors import InputError, SpaceError
+from meanbit.core.errors import SpaceError
+from meanbit.core.saves import Place
 from meanbit.core.space import Space
 from meanbit.core.storage import Arrays, StrPath, take
 from meanbit.core.vectors import VectorFile
 
 MANIFEST = "index.meanbit"
 
-_LOCK = ".save.lock"
 _VECTORS = re.compile(r"vectors-[0-9a-f]{32}\.bin")
 _DRAFT = re.compile(rf"\.({MANIFEST}|{_VECTORS.pattern})\.[0-9a-f]{{32}}\.tmp")
 
@@ -28,29 +27,30 @@ class Saved(NamedTuple):
     vectors: VectorFile | None
 
 
+def folder_place(folder: StrPath) -> Place:
+    path = Path(folder).expanduser().resolve()
+    return Place(path, path / MANIFEST, path)
+
+
 def save_folder(
     folder: StrPath, kind: str, version: int, saved: Saved, slots: Ids | None = None
 ) -> VectorFile | None:
     """Save all or nothing, keeping only the vectors in `slots` if given.
 
-    Returns the vectors, mapped from their new file.
+    Call it within `Saves.save`. Returns the vectors, mapped from their new file.
     """
-    path, vectors, about = Path(folder).expanduser(), saved.vectors, None
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file, and an index is a folder. Choose another path")
-    path.mkdir(parents=True, exist_ok=True)
-    with FileLock(path / _LOCK):
-        if vectors is not None:
-            file, count = vectors.save(path, slots), len(vectors if slots is None else slots)
-            vectors = VectorFile.open(saved.space, vectors.kind, file, count)
-            about = {"file": file.name, "kind": vectors.kind, "count": count}
-        arrays = {**saved.arrays, "space": np.frombuffer(saved.space.to_bytes(), np.uint8)}
-        content = storage.pack(kind, version, {**saved.settings, "vectors": about}, arrays)
-        storage.write_atomically(path / MANIFEST, content)
-        for old in path.iterdir():
-            ours = _VECTORS.fullmatch(old.name) or _DRAFT.fullmatch(old.name)
-            if ours and old.name != (about and about["file"]):
-                old.unlink()
+    path, vectors, about = Path(folder), saved.vectors, None
+    if vectors is not None:
+        file, count = vectors.save(path, slots), len(vectors if slots is None else slots)
+        vectors = VectorFile.open(saved.space, vectors.kind, file, count)
+        about = {"file": file.name, "kind": vectors.kind, "count": count}
+    arrays = {**saved.arrays, "space": np.frombuffer(saved.space.to_bytes(), np.uint8)}
+    content = storage.pack(kind, version, {**saved.settings, "vectors": about}, arrays)
+    storage.write_atomically(path / MANIFEST, content)
+    for old in path.iterdir():
+        ours = _VECTORS.fullmatch(old.name) or _DRAFT.fullmatch(old.name)
+        if ours and old.name != (about and about["file"]):
+            old.unlink()
     return vectors
 
 

@@ -62,6 +62,11 @@ def sync_folder(folder: StrPath) -> None:
             os.close(handle)
 
 
+def file_version(path: Path | int) -> tuple[int, ...]:
+    about = os.stat(path)
+    return about.st_ino, about.st_size, about.st_mtime_ns
+
+
 def digest(header: Mapping[str, Any], arrays: Arrays) -> str:
     """32 hex digits that change with any setting, shape or value."""
     hasher = hashlib.sha256(json.dumps(header, sort_keys=True).encode())

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal, Self, TypeAlias
 import numpy as np
 
 from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel
-from meanbit.core.exact import ExactSearch, lengths, top_k
+from meanbit.core.exact import ExactSearch, lengths, top_k, unit
 from meanbit.core.frame import needs_direction
 from meanbit.core.kernels import rescoring
 from meanbit.core.space import Space
@@ -92,12 +92,13 @@ class VectorFile:
     def save(self, folder: Path, slots: Ids | None = None) -> Path:
         """Write all vectors, or those `slots` in that order, to a file in `folder`.
 
-        The file that this was opened from is extended if nobody else has done so. Its first rows
-        never change, so whatever refers to them stays valid.
+        The file that this was opened from is extended if nobody else has done so, and no copy is a
+        hard link to it. Its first rows never change, so whatever refers to them stays valid.
         """
         if slots is None and self.source and (path := folder / self.source[0]).exists():
             status = path.stat()
-            if os.path.samestat(status, self.source[1]) and status.st_size == self.saved.nbytes:
+            ours = os.path.samestat(status, self.source[1]) and status.st_nlink == 1
+            if ours and status.st_size == self.saved.nbytes:
                 with path.open("ab") as file:
                     self._write(file, np.arange(len(self.saved), len(self)))
                     file.flush()
@@ -228,10 +229,9 @@ class VectorFile:
     def _pack(self, vectors: Floats) -> Codes:
         if self.kind == "float32":
             return vectors.view(np.uint8)
-        length = lengths(vectors)
-        if not needs_direction(self.space.metric, self.space.scores):
-            length = np.ones_like(length)
-        centred = vectors / length - self.space.mean
+        normalised = needs_direction(self.space.metric, self.space.scores)
+        length = lengths(vectors) if normalised else np.ones_like(vectors[:, :1])
+        centred = (unit(vectors) if normalised else vectors) - self.space.mean
         step = np.maximum(np.abs(centred).max(1, keepdims=True) / _LARGEST[self.kind], 1e-35)
         values = np.rint(centred / step) if self.kind == "int8" else centred / step
         return np.hstack([part.view(np.uint8) for part in (length, step, values.astype(self.kind))])

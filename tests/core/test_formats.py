@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -186,18 +188,62 @@ def test_a_save_that_fails_at_any_step_leaves_the_old_index_or_the_new(
     assert len(list(folder.glob("*vectors-*"))) == 1
 
 
-def test_two_writers_of_one_folder_never_mix_their_vectors(cone, saved):
+def test_a_save_never_undoes_one_that_it_has_not_seen(cone, saved, tmp_path):
     first, folder = saved
     second, (file,) = meanbit.Index.load(folder), folder.glob("vectors-*")
     (folder / "notes.txt").write_text("mine")
-    for index, seed in ((first, 1), (second, 2), (first, 3)):
-        ids = index.add(cone(10, 24, seed))
-        index.save(folder)
-        assert file.exists() == (seed == 1)  # Only the first could append to it.
-        np.testing.assert_array_equal(
-            meanbit.Index.load(folder).reconstruct(ids), cone(10, 24, seed)
-        )
-    assert (folder / "notes.txt").exists()
+    (tmp_path / "link").symlink_to(folder)
+    ids = first.add(cone(10, 24, 1))
+    first.save(folder)
+    second.add(cone(10, 24, 2))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(meanbit.InputError, match="changed since"):
+        second.save(tmp_path / "link")
+    assert before == {path: path.read_bytes() for path in folder.iterdir()}
+    assert file.exists() and (folder / "notes.txt").exists()
+    np.testing.assert_array_equal(meanbit.Index.load(folder).reconstruct(ids), cone(10, 24, 1))
+    second.save(tmp_path / "other")
+
+    meanbit.Index(first.space).save(folder)  # A rebuild has read nothing, and so replaces.
+    with pytest.raises(meanbit.InputError, match="changed since"):
+        first.save(folder)
+
+
+def test_a_saved_tuning_is_no_conflict_but_an_attachment_is(cone, saved):
+    writer, folder = saved
+    tuner = meanbit.Index.load(folder)
+    tuner.tune(0.99)
+    tuner.save(folder)
+    writer.add(cone(10, 24, 1))
+    writer.save(folder)
+    loaded = meanbit.Index.load(folder)
+    assert (len(loaded), loaded.tuning.target) == (310, 0.99)
+    loaded.save(folder, b"another note")
+    with pytest.raises(meanbit.InputError, match="changed since"):
+        writer.save(folder)
+
+
+def test_savers_that_race_and_retry_lose_nothing(cone, saved):
+    def add(row):
+        while True:
+            index = meanbit.Index.load(saved[1])
+            index.add(rows[row], [1000 + row])
+            with contextlib.suppress(meanbit.InputError):
+                return index.save(saved[1])
+
+    rows = cone(12, 24, 1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, range(12)))
+    np.testing.assert_array_equal(meanbit.Index.load(saved[1]).reconstruct(range(1000, 1012)), rows)
+
+
+def test_a_save_leaves_a_hard_linked_backup_alone(cone, saved, tmp_path):
+    index, folder = saved
+    backup = shutil.copytree(folder, tmp_path / "backup", copy_function=os.link)
+    before = {path: path.read_bytes() for path in backup.iterdir()}
+    index.add(cone(10, 24, 1))
+    index.save(folder)
+    assert before == {path: path.read_bytes() for path in backup.iterdir()}
 
 
 def test_a_save_keeps_permissions_and_links_and_knows_the_home_folder(cone, tmp_path, monkeypatch):

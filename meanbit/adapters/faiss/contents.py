@@ -13,6 +13,7 @@ import numpy as np
 
 from meanbit.core.checks import Floats, Ids, Metric, as_ids, check_dim
 from meanbit.core.errors import InputError
+from meanbit.core.storage import file_version
 
 BINARY_SOURCE = (
     "it is a binary index, which holds bits and not the float vectors that centring needs. "
@@ -238,11 +239,6 @@ class FlatFile:
 
 def changed_while_read(path: Path) -> InputError:
     return InputError(f"{path} changed while it was read. Run the command again")
-
-
-def file_version(path: Path | int) -> tuple[int, ...]:
-    about = os.stat(path)
-    return about.st_ino, about.st_size, about.st_mtime_ns
 
 
 def contents_of_file(path: Path) -> tuple[Contents, Any]:

@@ -1,6 +1,5 @@
 """What the wrapper asks of the thing that holds the vectors. `meanbit.Index` is one."""
 
-from pathlib import Path
 from typing import Any, Protocol
 
 import faiss
@@ -37,7 +36,6 @@ class Engine(Protocol):
         self, queries: Floats, threshold: float, /, *, allow: Ids | None = ...
     ) -> Ranges: ...
     def tune(self, recall: float = ..., queries: Any = ..., k: int = ...) -> Tuning | None: ...
-    def save(self, folder: Path, /, attachment: bytes = ...) -> None: ...
 
 
 def from_score(score: Any, metric: Metric, metric_type: int) -> Any:

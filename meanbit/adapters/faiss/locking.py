@@ -4,11 +4,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from meanbit.core.forks import now_and_after_forks
+
 
 class SharedLock:
     """`with lock` is exclusive and re-entrant. `with lock.shared()` must not nest in itself."""
 
     def __init__(self) -> None:
+        now_and_after_forks(self, SharedLock._unlock)
+
+    def _unlock(self) -> None:
         self._turn = threading.RLock()
         self._idle = threading.Condition(threading.Lock())
         self._readers = 0

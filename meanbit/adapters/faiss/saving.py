@@ -2,17 +2,14 @@
 
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import faiss
 import numpy as np
-from filelock import FileLock
 from safetensors import SafetensorError, safe_open
 
 from meanbit.adapters.faiss import centred, rescored, warming
-from meanbit.adapters.faiss.contents import file_version
 from meanbit.adapters.faiss.notes import side_folder
 from meanbit.adapters.faiss.numbering import Numbering
 from meanbit.adapters.faiss.wrapper import UpgradedIndex, over_index
@@ -20,25 +17,15 @@ from meanbit.core import storage
 from meanbit.core.checks import as_ids, check_choice, check_count
 from meanbit.core.drift import DriftMonitor
 from meanbit.core.errors import InputError, SpaceError
-from meanbit.core.folder import MANIFEST
+from meanbit.core.folder import MANIFEST, folder_place
 from meanbit.core.index import Index
+from meanbit.core.saves import Held, Place
 from meanbit.core.storage import StrPath
 
 _KIND, _VERSION = "FAISS wrapper", 1
 _LOADERS: dict[str, Any] = {rescored.KIND: rescored.Rescored, warming.KIND: warming.Warming}
 # What a first save leaves in a folder if it is killed before the manifest.
 _LEFTOVER = re.compile(r"\..*\.(tmp|lock)|(vectors|codes)-[0-9a-f]{32}\.(bin|faiss)")
-# Two file versions: of the last save that changed only the tuning, and of the contents it kept.
-_TUNED = ".tuned"
-
-
-class _Seen(NamedTuple):
-    """An index when it was last read from a path, or saved there."""
-
-    contents: object
-    version: object
-    edits: object
-    tuning: object
 
 
 def is_upgraded(path: Path) -> bool:
@@ -51,41 +38,21 @@ def is_vacant(path: Path) -> bool:
     return all(_LEFTOVER.fullmatch(each.name) for each in path.iterdir())
 
 
-def _version(path: Path) -> object:
-    return file_version(path / MANIFEST if path.is_dir() else path) if is_upgraded(path) else None
+def _place(path: Path, *, one_file: bool) -> Place:
+    return Place(path, path, side_folder(path)) if one_file else folder_place(path)
 
 
-def _contents_version(path: Path, version: object) -> object:
-    """The version that last changed more than the tuning. Any other writer voids the record."""
-    home = side_folder(path) if path.is_file() else path
-    with suppress(OSError, TypeError, ValueError):
-        tuned, kept = map(tuple, json.loads((home / _TUNED).read_bytes()))
-        if tuned == version:
-            return kept
-    return version
-
-
-def _edits(index: UpgradedIndex) -> object:
-    labels = hash(tuple(index.labels.items()))
-    return index._writes, index.next_key, index.numbering.renumbers, labels
-
-
-def _tuning(engine: Any) -> object:
-    return getattr(engine, "tuning", None) or getattr(engine, "effort", None)
-
-
-def _remember(index: UpgradedIndex, path: Path, version: object) -> None:
-    contents = _contents_version(path, version)
-    index.saved_versions[path] = _Seen(contents, version, _edits(index), _tuning(index.engine))
+def _held(index: UpgradedIndex) -> Held:
+    engine, labels = index.engine, hash(tuple(index.labels.items()))
+    # A wrapped `Index` can also be written to directly.
+    writes = index._writes, getattr(engine, "edits", 0)
+    tuning = getattr(engine, "tuning", None) or getattr(engine, "effort", None)
+    return Held((writes, index.next_key, index.numbering.renumbers, labels), tuning)
 
 
 def is_stale(index: UpgradedIndex, path: Path) -> bool:
     """Whether another save has changed more than the tuning since `index` was read from `path`."""
-    place = path.resolve()
-    seen, now = index.saved_versions.get(place), _version(place)
-    if now is None or not isinstance(seen, _Seen):
-        return False
-    return now != seen.version and _contents_version(place, now) != seen.contents
+    return index.saves.is_stale(_place(path.resolve(), one_file=path.is_file()))
 
 
 def _take_tuning(engine: Any, saved: Any) -> None:
@@ -93,9 +60,8 @@ def _take_tuning(engine: Any, saved: Any) -> None:
         engine.effort = saved.effort
     elif isinstance(engine, rescored.Rescored):
         engine.tuning = saved.tuning
-    elif isinstance(saved, Index) and saved.tuning and len(engine):
-        # Its tuning holds only for its own cells, so it is measured again.
-        engine.tune(saved.tuning.target, saved._state.tuning_queries, saved.tuning.k)
+    elif isinstance(engine, Index) and isinstance(saved, Index):
+        engine.take_tuning(saved)
 
 
 def read_index(
@@ -113,17 +79,18 @@ def read_index(
             f"{path} has no Space: neither {MANIFEST} in it nor {side_folder(place).name} beside "
             "it. Copy that too; or, if this is a plain index, upgrade it with meanbit migrate"
         )
+    home = _place(place, one_file=place.is_file())
     while True:
-        version = _version(place)
+        version = home.version()
         try:
             engine = _engine_class(place).load(place)
             break
         except InputError:
-            if version == _version(place):  # else a save has just replaced a file
+            if version == home.version():  # else a save has just replaced a file
                 raise
     index = _restored(engine) if engine.attachment else over_index(engine)
     index.monitor, index.name = monitor, place.name
-    _remember(index, place, version)
+    index.saves.note(home, version, _held(index))
     return index
 
 
@@ -187,39 +154,34 @@ def save(
         raise InputError(f"{path} exists and is not an upgraded index. Choose another path")
     if is_upgraded(place) and one_file != place.is_file():
         raise InputError(f"{path} holds an index in another layout. Choose another path")
-    home = side_folder(place) if one_file else place
-    home.mkdir(parents=True, exist_ok=True)
-    with index.lock, FileLock(home / ".write.lock"):
-        now, engine = _version(place), index.engine
-        if (stale := is_stale(index, place)) and not overwrite:
-            raise InputError(
-                f"{path} has changed since this index was read from it, and saving would undo "
-                "that. Read it again and repeat your changes, or save under another path"
-            )
-        same_contents = None
-        if now and not stale and isinstance(seen := index.saved_versions.get(place), _Seen):
-            if now != seen.version and _tuning(engine) == seen.tuning:
-                saved = read_index(place).engine
-                if _tuning(saved) != seen.tuning:
-                    _take_tuning(engine, saved)
-            if not documents and _edits(index) == seen.edits:
-                same_contents = seen.contents
-        if isinstance(engine, centred.CentredFloats):
-            if place.is_dir():
-                place.rmdir()
-            index.make_keys_ids()
-            engine.save(place, _attachment(index), positional=index.numbering.renumbers)
-        else:
-            engine.save(place, _attachment(index))
-        kept = engine.file_name if isinstance(engine, rescored.Rescored) else None
-        drafts = [*home.glob(".codes-*.tmp"), *home.glob(".state*.tmp")]
-        for old in [*home.glob("codes-*.faiss"), *drafts, *_drafts_of(place)]:
-            if old.name != kept:
-                old.unlink(missing_ok=True)
-        now = _version(place)
-        if same_contents:
-            storage.write_atomically(home / _TUNED, json.dumps([now, same_contents]).encode())
-        _remember(index, place, now)
+    with index.lock:
+        home = _place(place, one_file=one_file)
+        index.saves.save(
+            home,
+            lambda: _write(index, home),
+            lambda: _held(index),
+            lambda: _take_tuning(index.engine, read_index(place).engine),
+            changed=documents,
+            overwrite=overwrite,
+        )
+
+
+def _write(index: UpgradedIndex, place: Place) -> None:
+    engine: Any = index.engine
+    path, _, home = place
+    if isinstance(engine, centred.CentredFloats):
+        if path.is_dir():
+            path.rmdir()
+        index.make_keys_ids()
+        engine.save(path, _attachment(index), positional=index.numbering.renumbers)
+    else:
+        write = engine.write_folder if isinstance(engine, Index) else engine.save
+        write(path, _attachment(index))
+    kept = engine.file_name if isinstance(engine, rescored.Rescored) else None
+    drafts = [*home.glob(".codes-*.tmp"), *home.glob(".state*.tmp")]
+    for old in [*home.glob("codes-*.faiss"), *drafts, *_drafts_of(path)]:
+        if old.name != kept:
+            old.unlink(missing_ok=True)
 
 
 def _drafts_of(path: Path) -> list[Path]:

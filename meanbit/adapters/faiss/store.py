@@ -13,7 +13,7 @@ from meanbit.adapters import signposts
 from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
 from meanbit.adapters.faiss import documents, layouts, plain
 from meanbit.adapters.faiss import notes as note_files
-from meanbit.adapters.faiss.contents import Contents, changed_while_read, file_version
+from meanbit.adapters.faiss.contents import Contents, changed_while_read
 from meanbit.adapters.faiss.numbering import Numbering
 from meanbit.adapters.faiss.options import Size, all_options, complete, option_for
 from meanbit.adapters.faiss.saving import is_upgraded, is_vacant, read_index, write_index
@@ -23,6 +23,7 @@ from meanbit.adapters.files import VectorTable
 from meanbit.core.checks import as_matrix
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
+from meanbit.core.storage import file_version
 
 IN_MEMORY = "the index in memory"
 

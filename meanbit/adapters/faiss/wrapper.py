@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import faiss
@@ -20,6 +19,7 @@ from meanbit.core.drift import DriftMonitor
 from meanbit.core.errors import InputError
 from meanbit.core.index import Index, Tuning
 from meanbit.core.pending import PendingSpace
+from meanbit.core.saves import Saves
 from meanbit.core.space import Space
 
 _FLOAT_MAX = np.finfo(np.float32).max
@@ -45,7 +45,7 @@ class UpgradedIndex:
         self.monitor: DriftMonitor | None = None
         self.name = "index"
         self.lock = SharedLock()
-        self.saved_versions: dict[Path, object] = {}
+        self.saves = engine.saves if isinstance(engine, Index) else Saves()
         self._writes = 0
         self._sieve: tuple[int, Sieve] | None = None
 

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from meanbit.core.checks import (
     for_kernel,
 )
 from meanbit.core.errors import InputError
+from meanbit.core.folder import folder_place
+from meanbit.core.forks import now_and_after_forks
 from meanbit.core.index import index_format
 from meanbit.core.index.roster import MAX_ROWS
 from meanbit.core.index.snapshot import Snapshot, Tuning
@@ -25,6 +28,7 @@ from meanbit.core.index.tuner import kept_in_tune, tuned
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
 from meanbit.core.parallel import cores, in_parallel
 from meanbit.core.ranges import range_by_search
+from meanbit.core.saves import Held, Saves
 from meanbit.core.space import Space
 from meanbit.core.storage import StrPath
 from meanbit.core.trial import trial_queries
@@ -53,6 +57,10 @@ class Index:
         self.threads = None if threads is None else check_count("threads", threads, 1, 1024)
         self.attachment = b""
         self._state = Snapshot.empty(space, rescore)
+        self.saves, self.edits = Saves(), 0
+        now_and_after_forks(self, Index._make_lock)
+
+    def _make_lock(self) -> None:
         self._writing = threading.Lock()
 
     def __len__(self) -> int:
@@ -205,16 +213,40 @@ class Index:
             self._state.vectors.release()
 
     def save(self, folder: StrPath, attachment: bytes | None = None) -> None:
-        """After a crash the folder holds the old index or the new. `attachment` is kept with it."""
+        """After a crash the folder holds the old index or the new. `attachment` is kept with it.
+
+        It refuses to undo a save that was made after this index was read from the folder or saved
+        there. A save of only a tuning is no conflict, and that tuning is kept.
+        """
+        place, kept = folder_place(folder), self.attachment if attachment is None else attachment
+        if place.path.is_file():
+            raise InputError(f"{folder} is a file, and an index is a folder. Choose another path")
+        self.saves.save(
+            place,
+            lambda: self.write_folder(place.path, kept),
+            lambda: Held((self.edits, hash(kept)), self.tuning),
+            lambda: self.take_tuning(Index.load(place.path)),
+        )
+
+    def write_folder(self, folder: Path, attachment: bytes) -> None:
+        """The part of `save` that runs within `Saves.save`."""
         with self._writing:
-            kept = self.attachment if attachment is None else attachment
-            self._state, self.attachment = index_format.save(self._state, folder, kept), kept
+            self._state = index_format.save(self._state, folder, attachment)
+            self.attachment = attachment
+
+    def take_tuning(self, other: Self) -> None:
+        """A tuning holds only for the partitions that it was made on, so it is measured again."""
+        if (tuning := other.tuning) and tuning != self.tuning and len(self):
+            self.tune(tuning.target, other._state.tuning_queries, tuning.k)
 
     @classmethod
     def load(cls, folder: StrPath, threads: int | None = None) -> Self:
-        state, attachment = index_format.load(folder)
+        place = folder_place(folder)
+        version = place.version()
+        state, attachment = index_format.load(place.path)
         index = cls(state.space, None, threads)
         index._state, index.attachment = state, attachment
+        index.saves.note(place, version, Held((0, hash(attachment)), index.tuning))
         return index
 
     def _queries(self, queries: ArrayLike) -> Floats:
@@ -295,6 +327,7 @@ class Index:
         if roster.count > 2 * roster.live + 1024:
             vectors = None if state.vectors is None else state.vectors.only(roster.live_slots())
             state = replace(state.renumbered(), vectors=vectors)
+        self.edits += 1
         self._state = kept_in_tune(state, written)
 
 

@@ -1,0 +1,105 @@
+"""Savers of one index take turns, and none undoes a save that it has not seen."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from meanbit.core.errors import InputError
+from meanbit.core.storage import file_version, write_atomically
+
+_LOCK = ".save.lock"
+# Two file versions: of the last save that changed only the tuning, and of the contents it kept.
+_TUNED = ".tuned"
+
+
+class Place(NamedTuple):
+    path: Path
+    file: Path  # Every save replaces it.
+    home: Path  # The folder for the lock.
+
+    def version(self) -> object:
+        return file_version(self.file) if self.file.is_file() else None
+
+    def contents_version(self, version: object) -> object:
+        """The version that last changed more than the tuning. Any other writer voids the record."""
+        with suppress(OSError, TypeError, ValueError):
+            tuned, kept = map(tuple, json.loads((self.home / _TUNED).read_bytes()))
+            if tuned == version:
+                return kept
+        return version
+
+
+class Held(NamedTuple):
+    """Values that change whenever an index's contents do, and whenever its tuning does."""
+
+    edits: object
+    tuning: object
+
+
+class _Seen(NamedTuple):
+    contents: object
+    version: object
+    held: Held
+
+
+class Saves:
+    """One index, as it was when it was last read from each path, or saved there."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Path, _Seen] = {}
+
+    def copy(self) -> "Saves":
+        twin = Saves()
+        twin._seen = self._seen.copy()
+        return twin
+
+    def note(self, place: Place, version: object, held: Held) -> None:
+        """For a read, `version` is taken first, so that a racing save never passes as seen."""
+        self._seen[place.path] = _Seen(place.contents_version(version), version, held)
+
+    def is_stale(self, place: Place) -> bool:
+        """Whether a save that this index has not seen has changed more than the tuning."""
+        seen, now = self._seen.get(place.path), place.version()
+        if now is None or seen is None:
+            return False
+        return now != seen.version and place.contents_version(now) != seen.contents
+
+    def save(
+        self,
+        place: Place,
+        write: Callable[[], None],
+        held: Callable[[], Held],
+        take_tuning: Callable[[], None],
+        *,
+        changed: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Call `write` in turn, after `take_tuning` if only another saver has tuned meanwhile.
+
+        `changed` says that more has changed than `held` shows.
+        """
+        place.home.mkdir(parents=True, exist_ok=True)
+        with FileLock(place.home / _LOCK):
+            if (stale := self.is_stale(place)) and not overwrite:
+                raise InputError(
+                    f"{place.path} has changed since this index was read from it, and saving would "
+                    "undo that. Read it again and repeat your changes, or save under another path"
+                )
+            before = place.version()
+            seen = self._seen.get(place.path) if before and not stale else None
+            if seen and before != seen.version and held().tuning == seen.held.tuning:
+                take_tuning()
+            # Other threads may write meanwhile, so this is a lower bound on what is saved.
+            saved = held()
+            try:
+                write()
+                if seen and not changed and held().edits == seen.held.edits:
+                    versions = json.dumps([place.version(), seen.contents])
+                    write_atomically(place.home / _TUNED, versions.encode())
+            finally:
+                if (after := place.version()) != before:  # Even a failed save may have landed.
+                    self.note(place, after, saved)
