@@ -8,9 +8,10 @@ A process may be killed inside any method: the same call must then finish the jo
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -166,8 +167,10 @@ class Collection(ABC):
     """Set, with `space`, if the collection is upgraded."""
     lossy: str = ""
     """If reads give only approximations of the originals: a sentence that says so."""
-    tolerance: float = 1e-5
-    """How far a vector read back may lie from the one written, as a share of its length."""
+    tolerance: float = 0.0
+    """How far a coordinate that is read back may lie from `as_stored`, as a share of its size."""
+    noise: float | Floats = 0.0
+    """And how much further, as a share of the vector's length: for all columns, or for each."""
     max_batch: int = 4096
     """The most records in one read or write."""
     fast_reads: bool = False
@@ -186,7 +189,7 @@ class Collection(ABC):
         return -score if self.metric == "euclid" else score
 
     def as_stored(self, vectors: Floats) -> Floats:
-        """What reading these vectors back would give, where only their codes are kept."""
+        """What reading these vectors back would give, where less than float32 is kept."""
         return vectors
 
     @abstractmethod
@@ -288,6 +291,8 @@ class Store(ABC):
 
     address: str
     """A STORE address to print in commands, WITHOUT secrets; "STORE" if it cannot be known."""
+    scheme: str = ""
+    """The one scheme, such as "chroma", by which a target may name another store of this kind."""
     threads: bool = False
     """Whether one thread may read a collection while another writes to a different one."""
     max_note: int = 500_000
@@ -335,6 +340,10 @@ class Store(ABC):
         given the name "", which means the same name as the source.
         """
         return self, to
+
+    def target_for(self, source: Collection) -> Iterator[str]:
+        """Endless values for `destination`, best first. The plan proposes the first free one."""
+        return (f"{source.name}-v{number}" for number in count(2))
 
     # Planning: none of these writes
 

@@ -1,6 +1,10 @@
-"""Whether vectors are the same, when stores round them a little on the way in and out."""
+"""Whether vectors are the same, when some stores round them a little on the way in and out.
+
+Nothing here goes by a row's length alone, since one large column would then hide all the others.
+"""
 
 import hashlib
+import zlib
 from functools import lru_cache
 
 import numpy as np
@@ -9,34 +13,55 @@ from numpy.typing import NDArray
 from meanbit.core.checks import Floats
 from meanbit.core.exact import lengths
 
-SKETCH_WIDTH = 4
-# A store gives the same record back to within a few float32 roundings.
+SKETCH = np.dtype([("linear", "<f4", 4), ("relative", "<f4", 3), ("checksum", "<u4")])
+SHORT_SKETCH_BYTES = SKETCH["linear"].itemsize
+"""Baselines of version 1 hold only this much of a sketch."""
+
+# A few float32 roundings.
 _SKETCH_TOLERANCE = 5e-6
 
 
-def close_rows(left: Floats, right: Floats, tolerance: float) -> NDArray[np.bool_]:
-    """Which rows lie within `tolerance` of each other, as a share of their length."""
+def close_rows(
+    left: Floats, right: Floats, tolerance: float = 0.0, noise: float | Floats = 0.0
+) -> NDArray[np.bool_]:
+    """Which rows agree in every coordinate.
+
+    Each may be off by `tolerance` times its own size, plus `noise` times the row's length.
+    """
+    same: NDArray[np.bool_] = (left == right).all(1)
+    left, right = left[~same], right[~same]
     with np.errstate(all="ignore"):
-        reach = tolerance * np.maximum(lengths(left), lengths(right))
-        near: NDArray[np.bool_] = (lengths(left - right) <= reach)[:, 0]
-    return near
+        reach = tolerance * np.abs(left) + noise * lengths(left)
+        same[~same] = (np.abs(left - right) <= reach).all(1)
+    return same
 
 
-def sketch(vectors: Floats) -> Floats:
-    """Each row's length and three fixed projections: a hash that survives rounding."""
-    wide = vectors.astype(np.float64)
-    return np.hstack([lengths(wide), wide @ _directions(vectors.shape[1])]).astype(np.float32)
+def sketches(vectors: Floats) -> list[bytes]:
+    """For each row: its length and projections, which survive rounding, and then a checksum."""
+    rows, directions = np.ascontiguousarray(vectors, "<f4"), _directions(vectors.shape[1])
+    wide, sizes = rows.astype(np.float64), np.sort(np.abs(rows), axis=1)
+    made = np.empty(len(rows), SKETCH)
+    with np.errstate(all="ignore"):
+        made["linear"] = np.hstack([lengths(wide), wide @ directions])
+        # On this scale a coordinate counts by its relative change, however large it is.
+        relative = np.arcsinh(wide / np.maximum(sizes[:, rows.shape[1] // 2, None], 1e-30))
+        made["relative"] = relative @ directions / rows.shape[1] ** 0.5
+    made["checksum"] = [zlib.crc32(row) for row in rows]
+    return [row.tobytes() for row in made]
 
 
-def same_sketch(left: tuple[float, ...], right: tuple[float, ...]) -> bool:
-    """False for nearly every change of more than a ten-thousandth of the vector's length."""
-    reach = _SKETCH_TOLERANCE * max(left[0], right[0])
-    return all(abs(a - b) <= reach for a, b in zip(left, right, strict=True))
+def same_sketch(saved: bytes, now: bytes, *, exact: bool) -> bool:
+    """Unless the store is `exact`, a coordinate may move by about a ten-thousandth of itself."""
+    if now.startswith(saved) or exact:
+        return now.startswith(saved)
+    before, after = (np.frombuffer(each, "<f4")[: min(7, len(saved) // 4)] for each in (saved, now))
+    scale = np.concatenate([np.full(4, before[0]), np.maximum(1, np.abs(before[4:]))])
+    return bool((np.abs(before - after) <= _SKETCH_TOLERANCE * scale).all())
 
 
 @lru_cache(maxsize=8)
 def _directions(dim: int) -> NDArray[np.float64]:
     # Sketches are stored, and NumPy's generators may change between versions. SHAKE does not.
-    drawn = hashlib.shake_128(b"meanbit sketch").digest(2 * dim * (SKETCH_WIDTH - 1))
-    whole: NDArray[np.int16] = np.frombuffer(drawn, "<i2").reshape(dim, SKETCH_WIDTH - 1)
+    drawn = hashlib.shake_128(b"meanbit sketch").digest(2 * dim * 3)
+    whole: NDArray[np.int16] = np.frombuffer(drawn, "<i2").reshape(dim, 3)
     return whole.astype(np.float64) / 2.0**14

@@ -128,6 +128,11 @@ class VectorFile:
     def read(self, slots: Ids) -> Floats:
         return self._unpack(self._rows(slots))
 
+    def rounded(self, vectors: Floats) -> Floats:
+        """What `read` would give for these vectors."""
+        with np.errstate(all="ignore"):
+            return self._unpack(self._pack(vectors))
+
     def batches(self, slots: Ids | None = None) -> Iterator[Floats]:
         """All vectors, or those `slots`, in bounded memory."""
         return map(self._unpack, self._stream(slots))

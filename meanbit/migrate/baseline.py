@@ -4,38 +4,38 @@ import base64
 import hashlib
 import json
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 
-from meanbit.adapters.contract import Batch, Id
-from meanbit.core.content import SKETCH_WIDTH, same_sketch, sketch
-from meanbit.migrate.comparing import canonical, has_vector, other_vectors, parts, pick
+from meanbit.adapters.contract import Batch, Collection, Id
+from meanbit.core.content import SHORT_SKETCH_BYTES, SKETCH, same_sketch, sketches
+from meanbit.migrate.comparing import canonical, has_vector, is_exact, other_vectors, parts, pick
 from meanbit.migrate.notes import Notebook
 from meanbit.migrate.scratch import PAGE, id_of, id_text, scratch_database
 
 SOURCE, TARGET = "source", "target"
 _DIGEST_BYTES = 8
-_SKETCH = struct.Struct(f"<{SKETCH_WIDTH}f")
-_ABSENT = bytes(_DIGEST_BYTES + _SKETCH.size)
+_ABSENT = bytes(_DIGEST_BYTES + SKETCH.itemsize)
+_WIDTHS = (len(_ABSENT), _DIGEST_BYTES + SHORT_SKETCH_BYTES)
+_DONE = "done "
 
 
 def content_hashes(batch: Batch) -> dict[Id, bytes]:
     """For each record, a digest of what is kept exactly, then a sketch of its vectors."""
-    sketches = sketch(batch.vectors).astype("<f4")
+    drawn = sketches(batch.vectors)
     if batch.is_bare:
         digest = _digest([True, {}, []])
-        return {key: digest + row.tobytes() for key, row in zip(batch.ids, sketches, strict=True)}
+        return {key: digest + row for key, row in zip(batch.ids, drawn, strict=True)}
     hashes = {}
     for row, key in enumerate(batch.ids):
         others = sorted(other_vectors(batch, row).items())
         if others:
             joined = np.concatenate([batch.vectors[row], *(np.ravel(other) for _, other in others)])
-            sketches[row] = sketch(joined[None])[0]
+            (drawn[row],) = sketches(joined[None])
         shapes = [(name, np.shape(other)) for name, other in others]
-        digest = _digest([has_vector(batch, row), parts(batch, row), shapes])
-        hashes[key] = digest + sketches[row].tobytes()
+        hashes[key] = _digest([has_vector(batch, row), parts(batch, row), shapes]) + drawn[row]
     return hashes
 
 
@@ -43,10 +43,9 @@ def _digest(exact: object) -> bytes:
     return hashlib.blake2b(canonical(exact).encode(), digest_size=_DIGEST_BYTES).digest()
 
 
-def _same(left: bytes, right: bytes) -> bool:
-    return left == right or (
-        left[:_DIGEST_BYTES] == right[:_DIGEST_BYTES]
-        and same_sketch(*(_SKETCH.unpack_from(each, _DIGEST_BYTES) for each in (left, right)))
+def _same(saved: bytes, now: bytes, exact: bool) -> bool:
+    return saved[:_DIGEST_BYTES] == now[:_DIGEST_BYTES] and same_sketch(
+        saved[_DIGEST_BYTES:], now[_DIGEST_BYTES:], exact=exact
     )
 
 
@@ -62,8 +61,8 @@ def forget(notes: Notebook) -> None:
 class Baseline:
     """Saved whole as the note "baseline".
 
-    Between two saves, each batch that a merge is about to write is noted first as an intent.
-    After a kill, that tells our own writes from an application's.
+    Between two saves, each batch that a merge writes is noted first as an intent, and then as
+    done. After a kill, that tells our own writes from an application's.
     """
 
     def __init__(self, notes: Notebook) -> None:
@@ -77,16 +76,24 @@ class Baseline:
             self._intents += 1
 
     def load(self) -> Self:
-        self._read("hashes", "baseline")
-        for number in range(self._intents):
-            self._read("intents", f"intent-{number}")
+        for side, hashes in self._read("baseline"):
+            self._put("hashes", side, hashes.items())
         self._unsaved = False
+        for number in range(self._intents):
+            for side, hashes in self._read(f"intent-{number}"):
+                if side.startswith(_DONE):
+                    self._agree(side := side.removeprefix(_DONE), hashes)
+                    done = ((side, id_text(key)) for key in hashes)
+                    self._database.executemany("delete from intents where side=? and id=?", done)
+                else:
+                    self._put("intents", side, hashes.items())
         return self
 
     def save(self) -> None:
         if self._unsaved:
             sides = [side for (side,) in self._run("select distinct side from hashes")]
-            lines = (_line(side, page) for side in sides for page in self._pages("hashes", side))
+            pages = ((side, page) for side in sides for page in self._pages("hashes", side))
+            lines = (line for side, page in pages for line in _lines(side, page))
             self._notes.put_lines("baseline", lines)
             self._unsaved = False
         while self._intents:
@@ -109,25 +116,21 @@ class Baseline:
             return sum(bool(self._hashes("hashes", side, key)) for key in ids)
         return int(self._run("select count(*) from hashes where side = ?", (side,)).fetchone()[0])
 
-    def changed(self, side: str, ids: Sequence[Id], now: Batch) -> list[Id]:
+    def changed(self, side: str, ids: Sequence[Id], now: Batch, there: Collection) -> list[Id]:
         """Those of the ids that an application has since inserted, updated or deleted there."""
-        hashes, found = content_hashes(now), []
+        hashes, exact, found = content_hashes(now), is_exact(there), []
         for key in ids:
             known = self._hashes("hashes", side, key) or [_ABSENT]
             if self._intents:
                 known += self._hashes("intents", side, key)
-            if not any(_same(each, hashes.get(key, _ABSENT)) for each in known):
+            if not any(_same(each, hashes.get(key, _ABSENT), exact) for each in known):
                 found.append(key)
         return found
 
     def record(self, side: str, ids: Sequence[Id], now: Batch) -> None:
         """Take `now` as this side's agreed content for these ids."""
         if ids:
-            hashes = content_hashes(now if list(ids) == now.ids else pick(now, ids))
-            gone = ((side, id_text(key)) for key in ids if key not in hashes)
-            self._database.executemany("delete from hashes where side = ? and id = ?", gone)
-            self._put("hashes", side, hashes.items())
-            self._unsaved = True
+            self._agree(side, _hashes_of(ids, now))
 
     def unsettle(self, side: str, ids: Iterable[Id]) -> None:
         """Make these ids count as changed on this side, whatever they hold."""
@@ -136,9 +139,22 @@ class Baseline:
 
     def intend(self, side: str, ids: Sequence[Id], coming: Batch) -> None:
         """Note durably that these ids are about to become what they are in `coming`."""
-        hashes = dict.fromkeys(ids, _ABSENT) | content_hashes(pick(coming, ids))
-        self._notes.put_lines(f"intent-{self._intents}", [_line(side, hashes)])
+        self._note(_lines(side, _hashes_of(ids, coming)))
+
+    def confirm(self, ids: Sequence[Id], now: Mapping[str, Batch]) -> None:
+        """Note durably what each side holds for these ids, now that they have been written."""
+        hashes = {_DONE + side: _hashes_of(ids, batch) for side, batch in now.items()}
+        self._note(line for side, each in hashes.items() for line in _lines(side, each))
+
+    def _note(self, lines: Iterable[str]) -> None:
+        self._notes.put_lines(f"intent-{self._intents}", lines)
         self._intents += 1
+
+    def _agree(self, side: str, hashes: dict[Id, bytes]) -> None:
+        gone = ((side, id_text(key)) for key, each in hashes.items() if each == _ABSENT)
+        self._database.executemany("delete from hashes where side = ? and id = ?", gone)
+        self._put("hashes", side, (pair for pair in hashes.items() if pair[1] != _ABSENT))
+        self._unsaved = True
 
     def _hashes(self, table: str, side: str, key: Id) -> list[bytes]:
         rows = self._run(
@@ -157,18 +173,26 @@ class Baseline:
         rows = ((side, id_text(key), each) for key, each in hashes)
         self._database.executemany(f"insert or replace into {table} values (?, ?, ?)", rows)
 
-    def _read(self, table: str, key: str) -> None:
+    def _read(self, key: str) -> Iterator[tuple[str, dict[Id, bytes]]]:
         for line in self._notes.lines(key):
             try:
                 side, ids, text = json.loads(line)
-                if not all(isinstance(each, int | str) for each in ids):
-                    raise TypeError("an id is neither a whole number nor a text")
-                hashes = struct.iter_unpack(f"{len(_ABSENT)}s", base64.b64decode(text))
-                self._put(table, str(side), zip(ids, (each for (each,) in hashes), strict=True))
-            except (TypeError, ValueError, RecursionError, struct.error) as error:
+                content = base64.b64decode(text)
+                width = len(content) // len(ids)
+                if width not in _WIDTHS or not all(isinstance(each, int | str) for each in ids):
+                    raise ValueError("these are not ids and their hashes")
+                hashes = (each for (each,) in struct.iter_unpack(f"{width}s", content))
+                yield str(side), dict(zip(ids, hashes, strict=True))
+            except (ArithmeticError, TypeError, ValueError, RecursionError, struct.error) as error:
                 raise self._notes.damaged(key) from error
 
 
-def _line(side: str, hashes: dict[Id, bytes]) -> str:
-    text = base64.b64encode(b"".join(hashes.values())).decode()
-    return json.dumps([side, list(hashes), text], separators=(",", ":"))
+def _hashes_of(ids: Sequence[Id], now: Batch) -> dict[Id, bytes]:
+    return dict.fromkeys(ids, _ABSENT) | content_hashes(now if ids == now.ids else pick(now, ids))
+
+
+def _lines(side: str, hashes: dict[Id, bytes]) -> Iterator[str]:
+    for width in _WIDTHS:
+        if some := {key: each for key, each in hashes.items() if len(each) == width}:
+            text = base64.b64encode(b"".join(some.values())).decode()
+            yield json.dumps([side, list(some), text], separators=(",", ":"))

@@ -30,10 +30,10 @@ def check_copy(
     baseline: Baseline | None = None,
 ) -> Outcome:
     """Compare every record and setting. The source's records also go to the other two, if given."""
-    findings, tolerance = Findings(), max(source.tolerance, target.tolerance)
+    findings = Findings()
     pairs = Pairs(source, target, pace, "comparing")
     for ids, wanted, held in pairs:
-        for key, kinds in differences(as_kept(target, wanted), held, tolerance).items():
+        for key, kinds in differences(as_kept(target, wanted), held, source, target).items():
             for kind in kinds:
                 findings.add(kind, [key])
         findings.add("our vector", stale_ids(held))

@@ -71,6 +71,10 @@ def as_kept(collection: Collection, batch: Batch) -> Batch:
     return replace(batch, vectors=collection.as_stored(batch.vectors))
 
 
+def is_exact(collection: Collection) -> bool:
+    return not (collection.tolerance or np.any(collection.noise))
+
+
 class Pair(NamedTuple):
     """What each of two collections holds for the same ids."""
 
@@ -133,14 +137,18 @@ def same_json(left: Any, right: Any) -> bool:
     return canonical(left) == canonical(right)
 
 
-def differences(first: Batch, second: Batch, tolerance: float) -> dict[Id, list[str]]:
-    """For each id that differs, in what: "missing" from `second`, "extra", "vector" or a part."""
+def differences(first: Batch, second: Batch, *read_from: Collection) -> dict[Id, list[str]]:
+    """For each id that differs, in what: "missing" from `second`, "extra", "vector" or a part.
+
+    Vectors may differ only by the rounding of the collections that they were `read_from`.
+    """
+    rounding = sum(c.tolerance for c in read_from), sum(c.noise for c in read_from)
     there = {key: row for row, key in enumerate(second.ids)}
     found = {key: ["extra"] for key in there.keys() - set(first.ids)}
     found.update({key: ["missing"] for key in first.ids if key not in there})
     lefts = [row for row, key in enumerate(first.ids) if key in there]
     rights = [there[first.ids[row]] for row in lefts]
-    same = close_rows(first.vectors[lefts], second.vectors[rights], tolerance)
+    same = close_rows(first.vectors[lefts], second.vectors[rights], *rounding)
     if first.is_bare and second.is_bare:
         return found | {first.ids[lefts[row]]: ["vector"] for row in np.flatnonzero(~same)}
     for left, right, close in zip(lefts, rights, same.tolist(), strict=True):
@@ -152,7 +160,7 @@ def differences(first: Batch, second: Batch, tolerance: float) -> dict[Id, list[
         if first.others or second.others:
             ours, theirs = other_vectors(first, left), other_vectors(second, right)
             for name in sorted(ours.keys() | theirs.keys()):
-                if not _same_array(ours.get(name), theirs.get(name), tolerance):
+                if not _same_array(ours.get(name), theirs.get(name), rounding):
                     kinds.append(f"vector {name!r}")
         if kinds:
             found[first.ids[left]] = kinds
@@ -173,10 +181,10 @@ def other_vectors(batch: Batch, row: int) -> dict[str, Any]:
     return batch.others[row] if batch.others else {}
 
 
-def _same_array(left: Any, right: Any, tolerance: float) -> bool:
+def _same_array(left: Any, right: Any, rounding: tuple[Any, Any]) -> bool:
     if left is None or right is None or np.shape(left) != np.shape(right):
         return False
-    return bool(close_rows(np.atleast_2d(left), np.atleast_2d(right), tolerance).all())
+    return bool(close_rows(np.atleast_2d(left), np.atleast_2d(right), *rounding).all())
 
 
 class Findings:

@@ -83,11 +83,11 @@ class _Merge:
             for ids in suspects.pages():
                 pace.throttle(len(ids))
                 theirs, ours = fetch(giver, ids, pace), fetch(self.into, ids, pace)
-                clashes = set(baseline.changed(self.side, ids, ours))
+                clashes = set(baseline.changed(self.side, ids, ours, self.into))
                 # An id that the listing only skipped has not changed, and so cannot clash.
-                quiet = clashes.difference(baseline.changed(self.giving_side, ids, theirs))
+                quiet = clashes.difference(baseline.changed(self.giving_side, ids, theirs, giver))
                 ids = [key for key in ids if key not in quiet]
-                agreed, ours = self._settle(giver, ids, theirs, ours, clashes)
+                agreed, ours = self._settle(giver, self.giving_side, ids, theirs, ours, clashes)
                 baseline.record(self.side, agreed, ours)
                 if self.policy == "discard":
                     # What was kept must win a later merge in the other direction too.
@@ -100,11 +100,11 @@ class _Merge:
         """Merge a collection that an application made in the gap. Only new ids are taken."""
         side = f"stray {stray.identity}"
         for batch in walk(stray, self.pace, "merging"):
-            ids = self.baseline.changed(side, batch.ids, batch)
+            ids = self.baseline.changed(side, batch.ids, batch, stray)
             agreed: list[Id] = []
             if stray.dim == self.into.dim:
                 ours = fetch(self.into, ids, self.pace)
-                agreed, _ = self._settle(stray, ids, batch, ours, set(ours.ids))
+                agreed, _ = self._settle(stray, side, ids, batch, ours, set(ours.ids))
             elif self.policy != "discard":
                 self.findings.add("conflict", ids)
             self.baseline.record(side, ids if self.policy == "discard" else agreed, batch)
@@ -122,7 +122,7 @@ class _Merge:
         with closing(IdSet()) as seen:
             for batch in walk(giver, self.pace, "looking for writes"):
                 seen.add(batch.ids)
-                suspects.add(changed := baseline.changed(side, batch.ids, batch))
+                suspects.add(changed := baseline.changed(side, batch.ids, batch, giver))
                 replaced += baseline.count(side, changed)
             for ids in baseline.ids(side):
                 suspects.add(gone := seen.lacks(ids))
@@ -142,11 +142,20 @@ class _Merge:
             )
 
     def _settle(
-        self, giver: Collection, ids: list[Id], theirs: Batch, ours: Batch, clashes: set[Id]
+        self,
+        giver: Collection,
+        side: str,
+        ids: list[Id],
+        theirs: Batch,
+        ours: Batch,
+        clashes: set[Id],
     ) -> tuple[list[Id], Batch]:
         """Carry what does not clash. Returns the ids that now agree, and our records."""
-        expected, tolerance = as_kept(self.into, theirs), max(giver.tolerance, self.into.tolerance)
-        unlike = differences(expected, ours, tolerance)
+        expected, both = as_kept(self.into, theirs), (giver, self.into)
+        # One write that was made on both sides may have been kept more coarsely on either.
+        unlike = differences(expected, ours, *both).keys() & differences(
+            theirs, as_kept(giver, ours), *both
+        )
         if self.policy == "discard":
             self.discarded += sum(key in unlike for key in ids)
             return [key for key in ids if key not in unlike], ours
@@ -160,11 +169,14 @@ class _Merge:
             with writer.collection.fenced():
                 # Noting the intent took time, and what an application wrote meanwhile must stay.
                 before, ours = ours, fetch(writer.collection, ids, self.pace)
-                moved = differences(pick(before, carried), pick(ours, carried), self.into.tolerance)
+                moved = differences(pick(before, carried), pick(ours, carried), self.into)
                 self.findings.add("conflict", list(moved))
                 writer.carry([key for key in carried if key not in moved], theirs, ours)
                 ours = fetch(writer.collection, ids, self.pace)
-            unlike = differences(expected, ours, tolerance)
+            unlike.intersection_update(differences(expected, ours, *both))
+            writer.flush()
+            done = [key for key in carried if key not in unlike]
+            self.baseline.confirm(done, {self.side: ours, side: theirs})
         return [key for key in ids if key not in unlike], ours
 
     def _writable(self) -> Collection:

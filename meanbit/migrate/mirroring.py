@@ -92,9 +92,8 @@ def catch_up(source: Collection, target: Collection, pace: Pace) -> Changes:
     """Write what differs and delete what is gone. It needs no cursor, so it also resumes."""
     pace.retry(lambda: target.copy_settings(source))
     writer = Writer(target, pace, source)
-    tolerance = max(source.tolerance, target.tolerance)
     for _, wanted, held in Pairs(source, target, pace, "catching up"):
-        wrong = [*differences(as_kept(target, wanted), held, tolerance), *stale_ids(held)]
+        wrong = [*differences(as_kept(target, wanted), held, source, target), *stale_ids(held)]
         writer.carry(wrong, wanted, held)
     return writer.changes
 

@@ -1,8 +1,8 @@
 """`plan`: compare what a backend offers for a collection, and say what to do. It writes nothing."""
 
-import os
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
+from functools import partial
 from typing import Any
 
 from meanbit.adapters.contract import Check, Collection, Layout, Option
@@ -222,7 +222,7 @@ def _steps(
 ) -> tuple[str, list[str]]:
     """The command that migrates, and all the steps in order."""
     source = session.named()
-    to = [] if in_place else ["--to", _free_name(session, source.name)]
+    to = [] if in_place else ["--to", _free_name(session, source)]
     flags = ["--scores", layout.scores, *(to or ["--in-place"])]
     flags += ["--refit"] * (in_place and source.space is not None)
     flags += ["--recall", f"{recall:g}"] * (recall != 0.95)
@@ -245,15 +245,13 @@ def _steps(
     return command, steps
 
 
-def _free_name(session: Session, name: str) -> str:
-    if " " in name and session.home.address == "STORE":
-        return "TARGET"
-    if os.path.isabs(name):
-        name = os.path.splitext(session.home.address)[0]
-    taken = set(session.pace.retry(session.home.noted))
-    names = (f"{name}-v{number}" for number in count(2))
-    return next(
-        each
-        for each in names
-        if not session.home.exists(each) and taken.isdisjoint((each, os.path.abspath(each)))
-    )
+def _free_name(session: Session, source: Collection) -> str:
+    home, pace = session.home, session.pace
+
+    def is_free(to: str) -> bool:
+        there, name = home.destination(to, write=False)
+        with nullcontext() if there is home else there:
+            name = name or source.name
+            return not (there.exists(name) or name in there.noted())
+
+    return next(to for to in home.target_for(source) if pace.retry(partial(is_free, to)))

@@ -270,6 +270,16 @@ class Session:
                 return f"To try again: {self.command('migrate')}"
 
 
+def _refuse_other_kind(home: Store, to: str) -> None:
+    scheme, colon, _ = to.partition(":")
+    if colon and scheme.isalpha() and scheme != home.scheme:
+        # The rest is not repeated, since a URL can hold a password.
+        raise InputError(
+            f"--to {scheme}:... names another store, and meanbit cannot copy this source there. "
+            "Give a collection's name in the source's store or, for a file, a path"
+        )
+
+
 @contextmanager
 def open_session(
     store: Any,
@@ -299,6 +309,7 @@ def open_session(
                 is_file = isinstance(queries, str | os.PathLike)
                 session.queries_file = os.fsdecode(queries) if is_file else "FILE"
             if given is not None:
+                _refuse_other_kind(home, given)
                 session.there, there_name = pace.retry(lambda: home.destination(given, write=write))
                 if session.there is not home:
                     pace.stores.append(stack.enter_context(session.there))

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ VECTOR = np.linspace(0.1, 1, 16, dtype=np.float32)[None]
 RECORD = Batch(
     [2**64 - 1], VECTOR, extras=[{"payload": {"a": 1, "b": [0.5]}}], others=[{"image": VECTOR[0]}]
 )
+EXACT, ROUNDING = (SimpleNamespace(tolerance=share, noise=0.0) for share in (0.0, 1e-6))
 
 
 @pytest.mark.parametrize(
@@ -39,25 +41,42 @@ RECORD = Batch(
 )
 def test_comparing_and_hashing_agree_on_what_is_a_change(change, kinds, tmp_path):
     other, key = replace(RECORD, **change), RECORD.ids[0]
-    assert differences(RECORD, other, 1e-5).get(key) == kinds
+    assert differences(RECORD, other, ROUNDING).get(key) == kinds
     store = open_store(VECTOR)
     notes = Notebook(store, str(tmp_path / "target"), Pace(store))
     with closing(Baseline(notes)) as baseline:
         baseline.record("source", RECORD.ids, RECORD)
         baseline.save()
     with closing(Baseline(notes).load()) as baseline:
-        assert baseline.changed("source", RECORD.ids, other) == ([key] if kinds else [])
+        assert baseline.changed("source", RECORD.ids, other, ROUNDING) == ([key] if kinds else [])
+
+
+@pytest.mark.parametrize("large", [1e4, 1e6, 1.7e12])
+@pytest.mark.parametrize("collection", [EXACT, ROUNDING])
+def test_a_large_column_hides_no_change(large, collection, cone, tmp_path):
+    rows = np.c_[np.full(200, large), cone(200, 384)].astype(np.float32)
+    noise = np.random.default_rng(0).choice(np.float32([1 - 2e-7, 1, 1 + 2e-7]), rows.shape)
+    changed = rows * noise if collection is ROUNDING else rows.copy()
+    changed[0], changed[1, 0], changed[2, 5] = rows[9], 1.01 * large, -rows[2, 5]
+    if collection is EXACT:
+        changed[2, 5] = np.nextafter(rows[2, 5], 2)
+    before, after = Batch(list(range(200)), rows), Batch(list(range(200)), changed)
+    assert list(differences(before, after, collection)) == [0, 1, 2]
+    store = open_store(VECTOR)
+    with closing(Baseline(Notebook(store, str(tmp_path / "target"), Pace(store)))) as baseline:
+        baseline.record("source", before.ids, before)
+        assert baseline.changed("source", after.ids, after, collection) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("value", "same"), [(0.5000000000000001, True), (0.5000001, False)])
 def test_only_the_last_digit_of_a_float_may_move(value, same):
     other = replace(RECORD, extras=[{"payload": {"a": 1, "b": [value]}}])
-    assert (not differences(RECORD, other, 1e-5)) == same
+    assert (not differences(RECORD, other)) == same
 
 
 def test_an_id_as_text_is_another_id():
     number, text = Batch([1], VECTOR), Batch(["1"], VECTOR)
-    assert differences(number, text, 1e-5) == {1: ["missing"], "1": ["extra"]}
+    assert differences(number, text) == {1: ["missing"], "1": ["extra"]}
 
 
 def test_a_sample_is_uniform_and_shuffled():

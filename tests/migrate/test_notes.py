@@ -17,6 +17,7 @@ from meanbit.migrate.baseline import Baseline
 from meanbit.migrate.notes import Notebook
 from meanbit.migrate.pacing import Pace
 from meanbit.migrate.state import load_state
+from tests.migrate.test_comparing import ROUNDING
 
 
 @pytest.fixture
@@ -116,5 +117,10 @@ def test_notes_of_format_1_still_open(notes):
     vectors[1, 0] += 0.01
     now = Batch([1, "1", 2**64 - 1], vectors, extras=[{"payload": {"é": n}} for n in range(3)])
     with closing(Baseline(notes).load()) as baseline:
-        assert baseline.changed("source", now.ids, now) == ["1"]
+        assert baseline.changed("source", now.ids, now, ROUNDING) == ["1"]
         assert [*baseline.intended_ids("target")] == [[1]]
+        baseline.record("source", ["1"], now)
+        baseline.save()
+    with closing(Baseline(notes).load()) as baseline:
+        assert baseline.changed("source", now.ids, now, ROUNDING) == []
+        assert baseline.changed("target", now.ids, now, ROUNDING) == ["1"]

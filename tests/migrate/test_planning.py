@@ -15,7 +15,7 @@ def test_a_plan_writes_nothing_and_its_command_names_a_free_target(tmp_path, con
     monkeypatch.setattr(planning, "WORTHWHILE_BYTES", 0)
     source = tmp_path / "my docs.npy"
     np.save(source, cone(2000, 64))
-    (tmp_path / "my docs-v2").write_text("taken")
+    (tmp_path / "my docs.upgraded").write_text("taken")
     made = plan(source, queries=cone(90, 64, seed=1), threshold=0.87)
     assert len(list(tmp_path.iterdir())) == 2
     assert made.should_migrate and not made.stand_ins and made.thresholds.translation.new < 0.6
@@ -27,7 +27,7 @@ def test_a_plan_writes_nothing_and_its_command_names_a_free_target(tmp_path, con
             "--scores",
             "original",
             "--to",
-            str(tmp_path / "my docs-v3"),
+            str(tmp_path / "my docs-v2.upgraded"),
         )
     ]
     chosen, alone = by_label(made)[made.recommended], made.choices[0]

@@ -69,6 +69,7 @@ def store_of(client: Any) -> Store:
 
 
 class ChromaStore(Store):
+    scheme = "chroma"
     threads = True
     max_note = MAX_NOTE
     pause = (

@@ -41,6 +41,7 @@ class View(Collection):
         if state is None:
             self.dim = model.dimension or 0
             self.metric = self._true_metric(model)
+            self.tolerance = 1e-6 * (self.metric == "cosine")
             self.max_batch = finish(link.write_limit())
             return
         self.dim, self.metric, self.space = state.plan.dim, state.plan.metric, state.space
@@ -48,6 +49,8 @@ class View(Collection):
         if space := self.space:
             size = space.code_bytes if space.codec else None
             self.layout = Layout(space.scores, space.codec or "none", size, "float32")
+            if space.codec is None and space.invertible:
+                self.tolerance, self.noise = 2e-6, np.float32(2e-6) * np.abs(space.mean)
 
     def _true_metric(self, model: Model) -> Metric:
         """Ask the index itself: metadata can be erased, and old stores always report "l2"."""

@@ -43,6 +43,12 @@ class PlainCollection(FaissCollection):
         self.contents, self.index = contents, index
         self.dim, self.metric, self.lossy = contents.dim, contents.metric, contents.lossy
         self.metric_type, self.renumbers = contents.metric_type, contents.renumbers
+        # Undoing a transform rounds differently in each batch.
+        transformed = any(
+            isinstance(faiss.downcast_index(each), faiss.IndexPreTransform)
+            for each in contents.owners
+        )
+        self.noise = 2e-6 * transformed
         self._ids = contents.ids if labels is None else labels
         rising = labels is None and (self._ids[1:] > self._ids[:-1]).all()
         self._order = None if rising else np.argsort(self._ids, kind="stable")
@@ -142,7 +148,7 @@ class RestoredCollection(FaissCollection):
         self.name = self.identity = str(path)
         self.dim, self.metric, self.lossy = source.dim, source.metric, source.lossy
         self.metric_type, self.renumbers = source.metric_type, source.renumbers
-        self._path = path
+        self._path, self.noise = path, source.noise
         self._template = source.index
         start = of_file(path, None) if path.exists() else source
         held = start.scan(None, start.count())[0]

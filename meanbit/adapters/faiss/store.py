@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +120,12 @@ class FileStore(Store):
         if self._disk.name and not _has_notes(self._disk):
             _check_length(self._disk, "Give a shorter one with --to")
         return self, str(self._disk)
+
+    def target_for(self, source: Collection) -> Iterator[str]:
+        # The frameworks' stores look for the first of these names.
+        stem = os.path.splitext(self.address)[0] if self._source else "index"
+        more = (f"-v{number}" for number in count(2))
+        return (f"{stem}{each}.upgraded" for each in chain([""], more))
 
     def options(self, source: Collection) -> list[Option]:
         size = _size(source)

@@ -8,6 +8,7 @@ import numpy as np
 
 from meanbit.adapters.contract import Batch, Id
 from meanbit.adapters.faiss import layouts
+from meanbit.adapters.faiss.centred import fits_one_file
 from meanbit.adapters.faiss.documents import documents_of
 from meanbit.adapters.faiss.plain import FaissCollection, page
 from meanbit.adapters.faiss.saving import write_index
@@ -15,9 +16,8 @@ from meanbit.adapters.faiss.wrapper import UpgradedIndex
 from meanbit.core.checks import Floats, Ids
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
+from meanbit.core.vectors import VectorFile
 
-# What rounding can do to a vector that is read back, as a share of its length.
-_TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "int8": 0.05, "none": 0.15}
 _ROWS_AT_ONCE, _QUERIES_AT_ONCE = 256, 4
 
 
@@ -32,7 +32,11 @@ class UpgradedCollection(FaissCollection):
         self._by_label = {label: number for number, label in index.labels.items()}
         if isinstance(index.space, Space):
             self.space, self.layout = index.space, layouts.layout_of(index.engine)
-            self.tolerance = _TOLERANCES[self.layout.rescore or "float32"]
+            if fits_one_file(self.space):
+                self.tolerance, self.noise = 1e-6, np.float32(1e-6) * np.abs(self.space.mean)
+            elif self.layout.rescore == "none":
+                # A rotation's rounding depends on the batch, and can flip a few signs.
+                self.noise = 8 / self.dim if self.space.codec == "rotated" else 1e-6
             if self.layout.rescore != "float32":
                 self.lossy = (
                     f"This index was written with --rescore {self.layout.rescore}, so the vectors "
@@ -40,9 +44,12 @@ class UpgradedCollection(FaissCollection):
                 )
 
     def as_stored(self, vectors: Floats) -> Floats:
-        if self.space and self.layout and self.layout.rescore == "none" and len(vectors):
+        kind: Any = self.layout and self.layout.rescore
+        if self.space is None or kind == "float32" or not len(vectors):
+            return vectors
+        if kind == "none":
             return self.space.decode(self.space.encode(vectors))
-        return vectors
+        return VectorFile.empty(self.space, kind).rounded(vectors)
 
     def count(self) -> int:
         return self.index.ntotal

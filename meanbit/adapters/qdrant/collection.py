@@ -51,7 +51,9 @@ class QdrantCollection(Collection):
         self._use(self.setup.active)
         kinds = {schema.datatype(each) for each in vectors.values()}
         if kinds - {"float32", "uint8"}:
-            self.tolerance = 2e-3
+            self.tolerance, self.noise = 2e-3, 1e-7
+        elif any(each.distance == models.Distance.COSINE for each in vectors.values()):
+            self.tolerance = 2e-6  # Every write is normalised again.
         if schema.datatype(self.params).startswith("turbo"):
             self.lossy = f"{name!r} keeps its vectors as TurboQuant codes only."
         self._sharded = self.config.params.sharding_method == models.ShardingMethod.CUSTOM

@@ -38,6 +38,7 @@ class QdrantStore(Store):
     def __init__(self, connection: Connection) -> None:
         self.connection, self.client, self._run = connection, connection.client, connection.run
         self.address = connection.address
+        self.scheme = "edge" if connection.edge else ""
         self.threads = not connection.is_local
         self.rows_per_second = 500 if connection.is_local else 3000
         self.pause = (
