@@ -1,16 +1,16 @@
 """LangChain's Chroma store over a wrapped client."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import langchain_chroma
 
 from meanbit.adapters.chroma import wrap
-from meanbit.core.relevance import bounded, score_scale
+from meanbit.adapters.frameworks.relevance import score_scale
+from meanbit.adapters.langchain.relevance import BoundedRelevance
 
 
-class Chroma(langchain_chroma.Chroma):
+class Chroma(BoundedRelevance, langchain_chroma.Chroma):
     """Takes LangChain's arguments, and wraps whichever client they lead to."""
 
     # LangChain opens the collection in the same call that builds the client.
@@ -31,12 +31,13 @@ class Chroma(langchain_chroma.Chroma):
         while ids := collection.get(limit=self._client.get_max_batch_size(), include=[])["ids"]:
             collection.delete(ids=ids)
 
-    def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        usual = super()._select_relevance_score_fn()
-        if self.override_relevance_score_fn:
-            return usual
+    def _space(self) -> object:
         collection: Any = self._collection
-        scale = score_scale(collection.space)
+        return collection.space
+
+    def _unbounded_relevance(self) -> Callable[[float], float]:
+        usual = super()._unbounded_relevance()
         if usual is self._euclidean_relevance_score_fn:
-            return lambda squared: bounded(1 - squared / scale / math.sqrt(2))
-        return lambda distance: bounded((1 - distance) / scale)
+            return usual
+        scale = score_scale(self._space())
+        return lambda distance: (1 - distance) / scale

@@ -1,7 +1,6 @@
 """LangChain's FAISS store over an upgraded index."""
 
 import json
-import math
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -24,11 +23,12 @@ from meanbit.adapters.faiss.companions import (
 )
 from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LANGCHAIN, saving_to
 from meanbit.adapters.faiss.saving import read_index, save
+from meanbit.adapters.frameworks.relevance import is_centred, score_scale
+from meanbit.adapters.langchain.relevance import BoundedRelevance
 from meanbit.core.errors import InputError
-from meanbit.core.relevance import bounded, score_scale
 
 
-class FAISS(langchain_faiss.FAISS):
+class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     """Takes LangChain's arguments. A plain index is upgraded by `space=` or `scores=`.
 
     Adding under an id that exists replaces that document, and deleting never renumbers.
@@ -50,7 +50,7 @@ class FAISS(langchain_faiss.FAISS):
         # LangChain compares with `score_threshold` by this, and not by the index's own metric.
         if self.index.metric_type == faiss.METRIC_INNER_PRODUCT:
             self.distance_strategy = DistanceStrategy.MAX_INNER_PRODUCT
-        else:
+        elif self.distance_strategy != DistanceStrategy.COSINE or is_centred(self._space()):
             self.distance_strategy = DistanceStrategy.EUCLIDEAN_DISTANCE
         self._numbers = {name: number for number, name in self.index_to_docstore_id.items()}
 
@@ -73,6 +73,7 @@ class FAISS(langchain_faiss.FAISS):
             plain.index_to_docstore_id,
             plain.override_relevance_score_fn,
             plain._normalize_L2,
+            plain.distance_strategy,
             space=space,
             scores=scores,
         )
@@ -215,13 +216,14 @@ class FAISS(langchain_faiss.FAISS):
     def serialize_to_bytes(self) -> NoReturn:
         raise InputError("an upgraded index cannot be pickled. Call save_local")
 
-    def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        if self.override_relevance_score_fn is not None:
-            return self.override_relevance_score_fn
-        scale = score_scale(self.index.space)
+    def _space(self) -> object:
+        return self.index.space
+
+    def _unbounded_relevance(self) -> Callable[[float], float]:
         if self.index.metric_type == faiss.METRIC_L2:
-            return lambda squared: bounded(1 - float(squared) / scale / math.sqrt(2))
-        return lambda score: bounded(float(score) / scale)
+            return super()._unbounded_relevance()
+        scale = score_scale(self._space())
+        return lambda score: score / scale
 
 
 def _index_path(folder: str, name: str) -> Path:

@@ -1,6 +1,5 @@
 """LangChain's Qdrant store over a wrapped client."""
 
-import math
 import re
 import uuid
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -10,8 +9,9 @@ import langchain_qdrant
 from langchain_core.documents import Document
 from qdrant_client import models
 
+from meanbit.adapters.frameworks.relevance import score_scale
+from meanbit.adapters.langchain.relevance import BoundedRelevance
 from meanbit.adapters.qdrant import wrap
-from meanbit.core.relevance import bounded, score_scale
 
 ID_KEY = "document_id"
 
@@ -31,7 +31,7 @@ def point_id(document_id: Any) -> Any:
     return document_id
 
 
-class QdrantVectorStore(langchain_qdrant.QdrantVectorStore):
+class QdrantVectorStore(BoundedRelevance, langchain_qdrant.QdrantVectorStore):
     """Takes LangChain's arguments, wraps the client, and accepts any text as a document's id.
 
     `point_metadata=False` leaves `_id` and `_collection_name` out of the metadata.
@@ -79,12 +79,14 @@ class QdrantVectorStore(langchain_qdrant.QdrantVectorStore):
     def get_by_ids(self, ids: Sequence[str | int], /) -> list[Document]:
         return super().get_by_ids([point_id(each) for each in ids])
 
-    def _select_relevance_score_fn(self) -> Callable[[float], float]:
-        usual = super()._select_relevance_score_fn()
-        if self.distance == models.Distance.COSINE:
-            return lambda cosine: bounded(usual(cosine))
-        scale = score_scale(self._wrapped.setup(self.collection_name).space)
-        if self.distance == models.Distance.EUCLID and self.retrieval_mode == "dense":
-            return lambda distance: bounded(usual(distance / math.sqrt(scale)))
+    def _space(self) -> object:
+        return self._wrapped.setup(self.collection_name).space
+
+    def _unbounded_relevance(self) -> Callable[[float], float]:
+        usual = super()._unbounded_relevance()
+        dense_euclid = self.distance == models.Distance.EUCLID and self.retrieval_mode == "dense"
+        if dense_euclid or self.distance == models.Distance.COSINE:
+            return usual
         # LangChain's own formula takes a dot product for a distance, and reverses the order.
-        return lambda score: bounded(score / scale)
+        scale = score_scale(self._space())
+        return lambda score: score / scale

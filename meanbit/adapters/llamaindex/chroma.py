@@ -1,13 +1,12 @@
 """LlamaIndex's Chroma store over a wrapped collection."""
 
-import math
 from typing import Any
 
 from llama_index.vector_stores import chroma
 
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.llamaindex.queries import closeness, scale_for
-from meanbit.core.relevance import bounded
+from meanbit.adapters.frameworks.relevance import snapped
+from meanbit.adapters.llamaindex.queries import scale_for
 
 
 class _ScaledDistances:
@@ -17,7 +16,8 @@ class _ScaledDistances:
         self.collection = collection
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.collection, name)
+        # A copy asks for attributes before it has its collection.
+        return getattr(vars(self).get("collection"), name)
 
     def query(self, query_embeddings: list[float], **options: Any) -> Any:
         reply = self.collection.query(query_embeddings=query_embeddings, **options)
@@ -25,12 +25,12 @@ class _ScaledDistances:
         kind = (settings.get("hnsw") or settings.get("spann") or {}).get("space", "l2")
         scale = 1.0 if kind == "cosine" else scale_for(self.collection.space, query_embeddings)
 
-        def relevance(distance: float) -> float:
-            if kind == "ip":  # 1 less the dot product
-                return bounded(math.exp(max(-700, min((1 - distance) / scale - 1, 20))))
-            return closeness(distance, scale)
+        def scaled(distance: float) -> float:
+            # Under "ip", the distance is 1 less the dot product.
+            distance = 1 - (1 - distance) / scale if kind == "ip" else distance / scale
+            return min(max(1 - snapped(1 - distance), -700), 700)
 
-        reply["distances"] = [[-math.log(relevance(d)) for d in row] for row in reply["distances"]]
+        reply["distances"] = [list(map(scaled, row)) for row in reply["distances"]]
         return reply
 
 

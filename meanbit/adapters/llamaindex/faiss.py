@@ -32,9 +32,8 @@ from meanbit.adapters.faiss.companions import (
 )
 from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LLAMAINDEX, replaced_by, saving_to
 from meanbit.adapters.faiss.saving import is_stale, read_index, save
-from meanbit.adapters.llamaindex.queries import closeness, mmr_settings, scale_for
+from meanbit.adapters.llamaindex.queries import mmr_settings, similarities
 from meanbit.core.errors import InputError
-from meanbit.core.relevance import bounded
 
 
 class FaissVectorStore(llama_faiss.FaissVectorStore):
@@ -176,12 +175,9 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
                 embedding_ids=chosen,
                 mmr_threshold=weight,
             )[1]
-        scale = 1.0 if index.space.metric == "cosine" else scale_for(index.space, vector)
-        if index.metric_type == faiss.METRIC_L2:
-            similarities = [closeness(hits[number], scale) for number in chosen]
-        else:
-            similarities = [bounded(hits[number] / scale) for number in chosen]
-        return VectorStoreQueryResult(similarities=similarities, ids=[rows[n][0] for n in chosen])
+        metric = "euclid" if index.metric_type == faiss.METRIC_L2 else index.space.metric
+        scores = similarities(map(hits.__getitem__, chosen), metric, index.space, vector)
+        return VectorStoreQueryResult(similarities=scores, ids=[rows[n][0] for n in chosen])
 
     def persist(self, persist_path: str = DEFAULT_PERSIST_PATH, fs: Any = None) -> None:
         """Write NAME.upgraded and NAME.nodes beside `persist_path`, which is left as it is."""

@@ -11,11 +11,11 @@ from llama_index.vector_stores import qdrant
 from pydantic import PrivateAttr
 from qdrant_client import models
 
-from meanbit.adapters.llamaindex.queries import closeness, mmr_settings, scale_for
+from meanbit.adapters.llamaindex.queries import mmr_settings, similarities
 from meanbit.adapters.qdrant import wrap
-from meanbit.core.relevance import bounded
 
 _NOT_DENSE = (VectorStoreQueryMode.HYBRID, VectorStoreQueryMode.SPARSE)
+_METRICS: dict[Any, str] = {models.Distance.COSINE: "cosine", models.Distance.DOT: "dot"}
 
 
 class QdrantVectorStore(qdrant.QdrantVectorStore):
@@ -84,13 +84,10 @@ class QdrantVectorStore(qdrant.QdrantVectorStore):
     def _rescaled(
         self, result: VectorStoreQueryResult, query: VectorStoreQuery, space: object
     ) -> VectorStoreQueryResult:
-        cosine = self._distance == models.Distance.COSINE
-        scale = 1.0 if cosine else scale_for(space, query.query_embedding)
-        scores = result.similarities or []
-        if cosine or self._distance == models.Distance.DOT:
-            result.similarities = [bounded(score / scale) for score in scores]
-        else:
-            result.similarities = [closeness(distance**2, scale) for distance in scores]
+        metric, scores = _METRICS.get(self._distance, "euclid"), result.similarities or []
+        if metric == "euclid":
+            scores = [distance**2 for distance in scores]
+        result.similarities = similarities(scores, metric, space, query.query_embedding)
         return result
 
     def clear(self) -> None:

@@ -1,13 +1,13 @@
 """What LlamaIndex's stores share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llama_index.core.vector_stores.types import VectorStoreQuery
 
+from meanbit.adapters.frameworks.relevance import bounded, is_centred, score_scale, snapped
 from meanbit.core.errors import InputError
-from meanbit.core.relevance import bounded, score_scale
 
 
 def scale_for(space: object, query: Sequence[float] | None) -> float:
@@ -15,9 +15,18 @@ def scale_for(space: object, query: Sequence[float] | None) -> float:
     return score_scale(space, math.hypot(*(query or ())) ** 2)
 
 
-def closeness(squared_distance: float, scale: float) -> float:
-    """LlamaIndex's exp(-distance), in units that keep long vectors from all scoring 0."""
-    return bounded(math.exp(-min(squared_distance / scale, 700)))
+def similarities(
+    scores: Iterable[float], metric: str, space: object, query: Sequence[float] | None
+) -> list[float]:
+    """From cosines, dot products or, under "euclid", squared distances.
+
+    Original scores keep their sign, since a cut-off is applied out of our sight.
+    """
+    scale = 1.0 if metric == "cosine" else scale_for(space, query)
+    scaled = (score / scale for score in scores)
+    if metric == "euclid":
+        return [snapped(math.exp(-min(squared, 700))) for squared in scaled]
+    return list(map(bounded if is_centred(space) else snapped, scaled))
 
 
 def mmr_settings(query: VectorStoreQuery, options: Mapping[str, Any]) -> tuple[float, int]:
