@@ -122,10 +122,10 @@ def test_a_bad_row_late_in_a_finite_upload_stops_it_before_the_start(
     monkeypatch.setattr(writes, "CHUNK", 8)
     client, name = upgraded(engine, fit())
     vectors = cone(ROWS, DIM)
-    vectors[27] = 0
-    with pytest.raises(InputError, match=r"from point 24.*row 3 is a zero"):
+    vectors[27] = np.nan
+    with pytest.raises(InputError, match=r"from point 24.*row 3"):
         client.upload_collection(name, vectors, batch_size=4)
-    with pytest.raises(InputError, match=r"from point 24.*row 3 is a zero"):
+    with pytest.raises(InputError, match=r"from point 24.*row 3"):
         client.upload_points(name, points(vectors), batch_size=4)
     with pytest.raises(InputError, match="lengths"):
         client.upload_collection(name, vectors[:5], ids=[1, 2])

@@ -73,6 +73,8 @@ def wrap(  # type: ignore[misc]
     client = unwrap(client)
     cloud_inference = getattr(client, "cloud_inference", False)
     context = Context(monitor, cloud_inference, unwrapped_writers, refresh, is_local_mode(client))
+    if isinstance(client, WrappedShard):
+        return client.sharing(context)
     if isinstance(client, EdgeShard):
         if path is None:
             raise InputError("an edge shard's Space is kept in its folder. Call wrap(shard, path)")

@@ -43,13 +43,12 @@ def delete_collection(context: Context, name: str, arguments: Arguments) -> Flow
 
 def get_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
     info = yield call("get_collection", name, **arguments)
-    metadata = info.config.metadata or {}
-    if KEY not in metadata:
-        return info
     info = info.model_copy(deep=True)
     vectors = schema.users_vectors(info.config.params.vectors)
-    info.config.params.vectors = vectors[""] if vectors.keys() == {""} else vectors
-    info.config.metadata = {key: value for key, value in metadata.items() if key != KEY} or None
+    if vectors:
+        info.config.params.vectors = vectors[""] if vectors.keys() == {""} else vectors
+    if info.config.metadata:
+        info.config.metadata = schema.users_metadata(info.config) or None
     return info
 
 
@@ -85,6 +84,18 @@ def then_forget(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]:
             return (yield call(method, name, **arguments) if name else (method, arguments))
         finally:
             context.forget()
+
+    return flow
+
+
+def past_merges(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]:
+    """For writes that carry no vector."""
+
+    def flow(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+        def write() -> Flow[Any]:
+            return (yield call(method, name, **arguments))
+
+        return context.past_merges(name, write)
 
     return flow
 

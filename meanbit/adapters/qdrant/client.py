@@ -30,6 +30,15 @@ class Wrapper:
         self.unwrapped = client
         self._context = context
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks check a client's class."""
+        return type(self.unwrapped)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy leaves out the methods made so far, which are bound to this wrapper."""
+        return type(self), (self.unwrapped, self._context)
+
     def __getattr__(self, name: str) -> Any:
         if name == "unwrapped" or name.startswith("__"):
             raise AttributeError(name)

@@ -1,9 +1,10 @@
 """One vector of a Qdrant collection, as the store contract sees it."""
 
+import contextlib
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.contract import Batch, Collection, Id, Layout
-from meanbit.adapters.qdrant import companion, fill, schema, settings
+from meanbit.adapters.qdrant import companion, fence, fill, schema, settings
 from meanbit.adapters.qdrant.connection import Connection
 from meanbit.adapters.qdrant.examples import nearest
 from meanbit.adapters.qdrant.points import by_name, stored_matrix
@@ -57,6 +58,7 @@ class QdrantCollection(Collection):
         if schema.datatype(self.params).startswith("turbo"):
             self.lossy = f"{name!r} keeps its vectors as TurboQuant codes only."
         self._sharded = self.config.params.sharding_method == models.ShardingMethod.CUSTOM
+        self._last_read: dict[Id, Any] | None = None
         self._limits = schema.limits_of(self.config)
         if self._limits.search_allow_exact is False or self._limits.require_tenant_filter:
             raise InputError(
@@ -99,13 +101,26 @@ class QdrantCollection(Collection):
 
     def read(self, ids: Sequence[Id], *, check: bool = False) -> Batch:
         points = self.client.retrieve(self.identity, list(ids), with_vectors=True)
+        if self._last_read is not None:
+            self._last_read |= _contents(ids, points)
         return self._batch(points, check)
 
     def scan(self, cursor: Any, limit: int, *, check: bool = False) -> tuple[Batch, Any]:
         points, cursor = self.client.scroll(
             self.identity, limit=min(limit, self.max_batch), offset=cursor, with_vectors=True
         )
+        if self._sharded:
+            self._check_unique([point.id for point in points])
         return self._batch(points, check), cursor
+
+    def _check_unique(self, ids: list[Any]) -> None:
+        """A listing shows one point for each id, so a copy would lack the others."""
+        listed = models.Filter(must=[models.HasIdCondition(has_id=ids)])
+        if ids and self.client.count(self.identity, listed, exact=True).count > len(ids):
+            raise InputError(
+                f"{self.name!r} has the same id under several shard keys, between {ids[0]} and "
+                f"{ids[-1]}. Give each point an id of its own first"
+            )
 
     def _batch(self, points: list[models.Record], check: bool) -> Batch:
         ids: list[Any] = [point.id for point in points]
@@ -157,7 +172,7 @@ class QdrantCollection(Collection):
     def encode(self, batch: Batch) -> Any:
         present = _present(batch)
         columns = [(self.theirs, batch.vectors, present)] + [
-            (ours.name, *fill.expected(ours, batch.vectors, present)) for ours in self.setup.written
+            (ours.name, *ours.expected(batch.vectors, present)) for ours in self.setup.written
         ]
         rows = [(name, matrix.tolist(), held.tolist()) for name, matrix, held in columns]
         points, keys = [], []
@@ -174,19 +189,49 @@ class QdrantCollection(Collection):
         return points, keys
 
     def write(self, encoded: Any) -> None:
-        points, keys = encoded
-        if self._sharded:
-            # A point that changed its shard key would otherwise be in both shards.
-            wanted = {point.id: key for point, key in zip(points, keys, strict=True)}
-            self._delete([p for p in self._located(list(wanted)) if p.shard_key != wanted[p.id]])
-        for key, rows in fill.by_shard_key(keys).items():
-            self.client.upsert(self.identity, [points[row] for row in rows], shard_key_selector=key)
+        keyed = {point.id: (point, key) for point, key in zip(*encoded, strict=True)}
+        if self._last_read is not None:
+            new = [keyed.pop(each) for each in list(keyed) if self._last_read[each] is None]
+            self._upsert(new, update_mode=models.UpdateMode.INSERT_ONLY)
+        with self._unchanged(list(keyed)) as ids:
+            if self._sharded and ids:
+                # A point that changed its shard key would otherwise be in both shards.
+                self._delete([p for p in self._located(ids) if p.shard_key != keyed[p.id][1]])
+            self._upsert([keyed[each] for each in ids])
+
+    def _upsert(self, keyed: list[tuple[Any, Any]], **options: Any) -> None:
+        for key, rows in fill.by_shard_key(key for _, key in keyed).items():
+            points = [keyed[row][0] for row in rows]
+            self.client.upsert(self.identity, points, shard_key_selector=key, **options)
 
     def delete(self, ids: Sequence[Id]) -> None:
-        if self._sharded:
-            self._delete(self._located(ids))
-        elif ids:
-            self.client.delete(self.identity, list(ids))
+        with self._unchanged(list(ids)) as gone:
+            if self._sharded and gone:
+                self._delete(self._located(gone))
+            elif gone:
+                self.client.delete(self.identity, gone)
+
+    @contextlib.contextmanager
+    def fenced(self) -> Iterator[None]:
+        """Meanwhile, a write or delete leaves out the points that changed after they were read."""
+        self._last_read = {}
+        try:
+            yield
+        finally:
+            self._last_read = None
+
+    @contextlib.contextmanager
+    def _unchanged(self, ids: list[Id]) -> Iterator[list[Id]]:
+        if self._last_read is None or not ids:
+            yield ids
+            return
+        edge = self.connection.edge
+        with edge.folder(self.identity).lock if edge else fence.raised(self.client, self.identity):
+            began = time.monotonic()
+            now = _contents(ids, self.client.retrieve(self.identity, ids, with_vectors=True))
+            if not edge and time.monotonic() - began > fence.HOLD_SECONDS / 4:
+                raise TimeoutError(f"{self.name!r} answers too slowly to hold its writers back")
+            yield [each for each in ids if now[each] == self._last_read[each]]
 
     def _located(self, ids: Sequence[Id]) -> list[models.Record]:
         return list(self.client.retrieve(self.identity, list(ids), with_payload=False))
@@ -285,7 +330,7 @@ class AddedVector(QdrantCollection):
 
     def encode(self, batch: Batch) -> Any:
         keys = [extras.get("shard key") for extras in batch.extras or [{}] * len(batch)]
-        return batch.ids, keys, *fill.expected(self.ours, batch.vectors, _present(batch))
+        return batch.ids, keys, *self.ours.expected(batch.vectors, _present(batch))
 
     def write(self, encoded: Any) -> None:
         self.connection.run(fill.put(self.identity, self.ours, *encoded))
@@ -296,6 +341,12 @@ class AddedVector(QdrantCollection):
         # Replies that would change, or an older Space that serves, wait for the cut-over.
         if record.active is None and self.ours.entry.scores == "original":
             self._save(record.changed(active=self._entry(), next=None))
+
+
+def _contents(ids: Sequence[Id], points: list[Any]) -> dict[Id, Any]:
+    """What each point's owner wrote, or None if there is no such point."""
+    found = {point.id: (point.payload, by_name(point.vector), point.shard_key) for point in points}
+    return dict.fromkeys(ids) | found
 
 
 def _present(batch: Batch) -> Any:

@@ -1,5 +1,6 @@
 """Computing our vector from the originals that a collection already holds."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,32 +10,31 @@ from qdrant_client import models
 
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.points import stored_matrix
-from meanbit.adapters.qdrant.setup import Ours
+from meanbit.adapters.qdrant.setup import Ours, Setup
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed
+from meanbit.core.exact import lengths
+from meanbit.core.frame import needs_direction
 
 PAGE = 256
-# Rounding to float16 moves a vector by at most 0.05% of its length. The rest allows for
-# originals that are themselves kept as float16, whose rounding centring magnifies.
-_TOLERANCE = 0.005
+_FLOAT16_STEP = float(np.finfo(np.float16).eps)
+# Shares of a vector's length: float32 arithmetic, and originals that the collection rounds itself.
+_NOISE = 1e-6
+_NOISE_IF_ROUNDED = 2e-3
 _MAX_ROUNDS = 20
-
-
-def expected(ours: Ours, originals: Floats, present: Any) -> tuple[Floats, Any]:
-    """Our vector for stored originals, and which rows should have one."""
-    wanted = present & ours.usable(originals)
-    encoded = np.zeros((len(originals), ours.space.width), np.float32)
-    if wanted.any():
-        encoded[wanted] = ours.encode(originals[wanted])
-    return encoded, wanted
 
 
 def stale(ours: Ours, points: Sequence[Any], originals: Floats, present: Any) -> Any:
     """Which points hold something other than what the Space gives for their original."""
-    encoded, wanted = expected(ours, originals, present)
+    encoded, wanted = ours.expected(originals, present)
     stored, held = stored_matrix(points, ours.name, ours.space.width)
-    allowed = _TOLERANCE * np.linalg.norm(encoded, axis=1) + 1e-5
-    return (held != wanted) | ~(np.linalg.norm(stored - encoded, axis=1) <= allowed)
+    space, noise = ours.space, _NOISE_IF_ROUNDED if ours.rounded else _NOISE
+    floor = noise * (1 + lengths(encoded))
+    if needs_direction(space.metric, space.scores):
+        # Centring magnifies the rounding of unit vectors.
+        floor += _NOISE / max(space.spread**0.5, _NOISE)
+    close = np.abs(stored - encoded) <= _FLOAT16_STEP * np.abs(encoded) + floor
+    return (held != wanted) | (wanted & ~close.all(axis=1))
 
 
 def by_shard_key(keys: Iterable[Any]) -> dict[Any, list[int]]:
@@ -77,6 +77,23 @@ def _put(
         yield call("delete_vectors", name, vectors=[ours.name], points=bare, shard_key_selector=key)
 
 
+def drop_outdated(setup: Setup, method: str, sent: dict[str, Any]) -> Flow[None]:
+    """After a write: remove our vector where the user's was updated without it."""
+    updates = [
+        (each.update_vectors.points, each.update_vectors.shard_key)
+        for each in sent.get("update_operations", ())
+        if isinstance(each, models.UpdateVectorsOperation)
+    ]
+    if method == "update_vectors":
+        updates.append((sent["points"], sent.get("shard_key_selector")))
+    for ours, (points, shard_key) in itertools.product(setup.written, updates):
+        ids = [p.id for p in points if ours.theirs in p.vector and ours.name not in p.vector]
+        if ids:
+            only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
+            removal = {"vectors": [ours.name], "points": only, "shard_key_selector": shard_key}
+            yield call("delete_vectors", setup.name, **removal)
+
+
 def walk(
     name: str,
     vectors: list[str],
@@ -111,7 +128,7 @@ def fill(name: str, ours: Ours, only: models.Filter | None = None) -> Flow[int]:
             if not len(rows):
                 return
             ids, keys = [points[row].id for row in rows], [points[row].shard_key for row in rows]
-            yield from put(name, ours, ids, keys, *expected(ours, originals[rows], present[rows]))
+            yield from put(name, ours, ids, keys, *ours.expected(originals[rows], present[rows]))
             mended.update(ids)
             # A live write may have landed between our read and our write.
             points = yield call("retrieve", name, ids=ids, with_payload=False, with_vectors=vectors)

@@ -14,6 +14,11 @@ INTERCEPTED: dict[str, Callable[[Context, str, dict[str, Any]], Flow[Any]]] = {
     "batch_update_points": writes.batch_update_points,
     "upload_points": writes.upload_points,
     "upload_collection": writes.upload_collection,
+    "delete": admin.past_merges("delete"),
+    "set_payload": admin.past_merges("set_payload"),
+    "overwrite_payload": admin.past_merges("overwrite_payload"),
+    "delete_payload": admin.past_merges("delete_payload"),
+    "clear_payload": admin.past_merges("clear_payload"),
     "query_points": reads.query_points,
     "query_points_groups": reads.query_points_groups,
     "query_batch_points": reads.query_batch_points,
@@ -39,13 +44,8 @@ REFUSED = frozenset({"http", "grpc_points"})
 PASSED = frozenset(
     {
         # Points
-        "clear_payload",
         "count",
-        "delete",
-        "delete_payload",
         "facet",
-        "overwrite_payload",
-        "set_payload",
         # Collections
         "collection_exists",
         "create_payload_index",
@@ -92,4 +92,4 @@ PASSED = frozenset(
         "local_inference_batch_size",
     }
 )
-"""These neither carry a dense vector nor change what a name means."""
+"""These neither write points, carry a dense vector, nor change what a name means."""

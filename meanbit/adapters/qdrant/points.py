@@ -61,6 +61,20 @@ def stored_matrix(points: Sequence[Any], name: str, dim: int) -> tuple[Floats, A
     return np.asarray(matrix, np.float32).reshape(-1, dim), present
 
 
+def of_batch(batch: models.Batch) -> list[models.PointStruct]:
+    """Columns cannot say that only some points have our vector."""
+    columns = by_name(batch.vectors)
+    payloads = batch.payloads or [None] * len(batch.ids)
+    if len(lengths := {len(each) for each in (*columns.values(), batch.ids, payloads)}) > 1:
+        raise InputError(f"vectors, ids and payloads have lengths {sorted(lengths)}. Give one each")
+    return [
+        models.PointStruct.model_construct(
+            id=point_id, vector=dict(zip(columns, vectors, strict=True)), payload=payload
+        )
+        for point_id, payload, *vectors in zip(batch.ids, payloads, *columns.values(), strict=True)
+    ]
+
+
 def embed(context: Context, inputs: Sequence[Any], *, is_query: bool) -> Flow[list[Any]]:
     """Turn Document, Image and InferenceObject into vectors, with the client's own models."""
     rows = [row for row, each in enumerate(inputs) if isinstance(each, INFERRED)]
@@ -94,7 +108,7 @@ def check(setup: Setup, rows: Sequence[Any], first: int = 0) -> Floats:
 def attach(
     context: Context, setup: Setup, structs: Sequence[Any], first: int = 0
 ) -> Flow[Iterator[dict[str, Any]]]:
-    """Each point's vectors with ours added. All are checked before the first is returned."""
+    """Each point's vectors, with ours where it can stand for theirs. All are checked first."""
     theirs = setup.theirs
     given = [vector_of(each, theirs) for each in structs]
     rows = [row for row, each in enumerate(given) if each is not None]
@@ -102,7 +116,10 @@ def attach(
     encoded = []
     if rows:
         matrix = check(setup, found, first)
-        encoded = [(ours.name, iter(ours.encode(matrix))) for ours in setup.written]
+        for ours in setup.written:
+            vectors, wanted = ours.expected(matrix)
+            encoded.append((ours.name, zip(vectors, wanted.tolist(), strict=True)))
+            context.wrote_strays |= not wanted.all()
         if context.monitor is not None and setup.active:
             context.monitor.observe_writes(setup.active.space, matrix, source=setup.name)
 
@@ -112,8 +129,10 @@ def attach(
             vectors = by_name(each)
             if original is not None:
                 vectors[theirs] = next(originals)
-                for name, matrix in encoded:
-                    vectors[name] = next(matrix)
+                for name, pairs in encoded:
+                    vector, is_wanted = next(pairs)
+                    if is_wanted:
+                        vectors[name] = vector
             yield {
                 name: vector.tolist() if isinstance(vector, np.ndarray) else vector
                 for name, vector in vectors.items()

@@ -16,6 +16,7 @@ from meanbit.adapters.qdrant.setup import Context, Setup
 from meanbit.core.errors import InputError, SpaceError
 
 Arguments = dict[str, Any]
+_GROUP_SIZE = 3
 _AS_FIELD = {"query_filter": "filter", "search_params": "params"}
 _AS_ARGUMENT = {field: argument for argument, field in _AS_FIELD.items()}
 
@@ -100,7 +101,7 @@ def _rewritten(
         return None, arguments
     consistency, shard_key = arguments.get("consistency"), arguments.get("shard_key_selector")
     rewriter = Rewriter(context, setup, setup.active, consistency, shard_key)
-    rewriter.grouped = grouped
+    rewriter.group_size = arguments.get("group_size", _GROUP_SIZE) if grouped else None
     rewriter.prefetch_scores = bool(arguments.get("with_prefetch_scores"))
     root: Stage = {_AS_FIELD.get(key, key): value for key, value in arguments.items()}
     changes = yield from rewriter.request(root)

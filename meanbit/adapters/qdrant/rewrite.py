@@ -12,7 +12,7 @@ from qdrant_client import models
 from meanbit.adapters.qdrant import examples, fill, points
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.schema import all_of, as_list, as_model
-from meanbit.adapters.qdrant.setup import Context, Ours, Setup
+from meanbit.adapters.qdrant.setup import Context, Ours, Setup, has_strays
 from meanbit.core.checks import MAX_K, Floats, check_count
 from meanbit.core.errors import InputError
 from meanbit.core.exact import unit
@@ -29,6 +29,7 @@ _DEFAULT_LIMIT = 10
 _IGNORE_CODES = models.QuantizationSearchParams(ignore=True, rescore=False, oversampling=1.0)
 _NO_PARAMS = models.SearchParams()
 _BY_FLOATS = models.SearchParams(quantization=_IGNORE_CODES)
+_EXACTLY = models.SearchParams(quantization=_IGNORE_CODES, exact=True)
 _BLANK = models.Prefetch()
 
 
@@ -41,7 +42,7 @@ class Rewriter:
     ours: Ours
     consistency: Any = None
     shard_key: Any = None
-    grouped: bool = False
+    group_size: int | None = None
     prefetch_scores: bool = False
     no_strays: bool = False
     """Whether this call has already found that every point has our vector."""
@@ -53,7 +54,7 @@ class Rewriter:
 
     @property
     def _looks_for_strays(self) -> bool:
-        return self.context.unwrapped_writers and not self.no_strays
+        return (self.setup.may_have_strays or self.context.wrote_strays) and not self.no_strays
 
     def request(self, root: Stage) -> Flow[Stage]:
         """The fields to change."""
@@ -96,6 +97,8 @@ class Rewriter:
         params = _params(stage)
         if _skips_codes(params):
             return {"params": _by_floats(params)}
+        if not self.ours.ranks:
+            return {}
         given = examples.examples_of(query)
         inferred = any(isinstance(each, points.INFERRED) for each in given)
         if not examples.is_single(query) or (inferred and self.context.cloud_inference):
@@ -116,18 +119,39 @@ class Rewriter:
         k = _hits_wanted(stage, query)
         # Only the order matters here, and a unit query is safe in float16.
         prefetch = [self._by_codes(unit(self.ours.space.queries(rows)), k, params, filters)]
-        if self._looks_for_strays:
+        if self._looks_for_strays and self.setup.limits.search_allow_exact is False:
+            ids = [each.id for each in (yield from self._strays(filters, with_vectors=False))]
+            if len(ids) == self._stray_page():
+                return {"query": query}
+            prefetch += [self._listed(ids, filters)] if ids else []
+        elif self._looks_for_strays:
             nearest = query if _is_plain(query) else _nearest(np.atleast_2d(rows))
             strays = {
                 "query": nearest,
                 "using": self.setup.theirs,
                 "lookup_from": stage.get("lookup_from"),
                 "filter": self._restated(filters, self.ours.lacking),
-                "params": _by_floats(params),
+                "params": _exactly(params),
                 "limit": k,
             }
             prefetch.append(_BLANK.model_copy(update=strays))
-        return {"query": query, "prefetch": prefetch, "params": _by_floats(params)}
+        return {"query": query, **self._ranking(prefetch, params)}
+
+    def _ranking(self, prefetch: list[models.Prefetch], params: models.SearchParams) -> Stage:
+        """Have a stage score all that these prefetch, or do without them if it cannot.
+
+        Unless told to be exact, Qdrant looks for many listed points by a walk that misses most.
+        """
+        if self.setup.limits.search_allow_exact is not False:
+            return {"prefetch": prefetch, "params": _exactly(params)}
+        listed = sum(each.limit or 0 for each in prefetch) * (self.group_size or 1)
+        if listed > self.setup.most_scanned:
+            return {}
+        return {"prefetch": prefetch, "params": _by_floats(params)}
+
+    def _listed(self, ids: list[Any], filters: list[Any]) -> models.Prefetch:
+        only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
+        return models.Prefetch(filter=self._restated(filters, only), limit=len(ids))
 
     def _centred(
         self, stage: Stage, query: Any, filters: list[Any], depth: int, read_by: str
@@ -164,8 +188,8 @@ class Rewriter:
             changes["score_threshold"] = self._as_cosine(changes["score_threshold"], depth, read_by)
         leaf = not stage.get("prefetch")
         k = _hits_wanted(stage, query)
-        if leaf and single and space.codec is not None and not _skips_codes(params):
-            changes["prefetch"] = [self._by_codes(asked, k, params, filters)]
+        if leaf and single and space.codec and self.ours.ranks and not _skips_codes(params):
+            changes |= self._ranking([self._by_codes(asked, k, params, filters)], params)
         elif leaf and space.codec is None and params.hnsw_ef is None and not params.exact:
             width = self.ours.entry.candidates_for(k)
             width = min(width, self.setup.limits.search_max_hnsw_ef or width)
@@ -219,33 +243,35 @@ class Rewriter:
         """A stage inherits the filters above it, but strict mode looks for a tenant in its own."""
         return all_of(*filters, own) if filters and self.setup.limits.enabled else own
 
-    def _strays(self, filters: list[Any]) -> Flow[list[Any]]:
-        """Points that an unwrapped client wrote, and that therefore lack our vector."""
-        theirs = self.setup.theirs
+    def _strays(self, filters: list[Any], *, with_vectors: bool = True) -> Flow[list[Any]]:
+        """A page of the points that lack our vector."""
         strays, _ = yield call(
             "scroll",
             self.setup.name,
             scroll_filter=all_of(*filters, self.ours.lacking),
             limit=self._stray_page(),
             with_payload=False,
-            with_vectors=[theirs],
+            with_vectors=with_vectors and [self.setup.theirs],
             consistency=self.consistency,
             shard_key_selector=self.shard_key,
         )
         return list(strays)
 
     def _stray_page(self) -> int:
-        return min(MAX_STRAYS + 1, self.setup.limits.max_query_limit or MAX_STRAYS + 1)
+        limits = self.setup.limits
+        return min(
+            filter(None, (MAX_STRAYS + 1, limits.max_query_limit, limits.condition_max_size))
+        )
 
     def _with_strays(
         self, changes: Stage, strays: list[Any], asked: Floats, k: int, filters: list[Any]
     ) -> Stage:
         """Merge scores that we computed into the stage, so that all else stays Qdrant's work."""
         originals, present = points.stored_matrix(strays, self.setup.theirs, self.ours.space.dim)
-        encoded, wanted = fill.expected(self.ours, originals, present)
+        encoded, wanted = self.ours.expected(originals, present)
         scores = encoded @ asked
         best = [row for row in np.argsort(-scores) if wanted[row]]
-        if not self.grouped:
+        if self.group_size is None:
             # Ids that the request leaves out are taken from these by its filter.
             best = best[: k + len(self._resolved_ids) + _SPARE]
         if not best:
@@ -256,9 +282,10 @@ class Rewriter:
             models.MultExpression(mult=[models.HasIdCondition(has_id=[each]), float(scores[row])])
             for each, row in zip(ids, best, strict=True)
         ]
-        listed = models.Filter(must=[models.HasIdCondition(has_id=ids)])
         # The first prefetch leaves them out, in case one has been given our vector meanwhile.
-        others = self._restated(filters, models.Filter(must_not=listed.must))
+        others = self._restated(
+            filters, models.Filter(must_not=[models.HasIdCondition(has_id=ids)])
+        )
         return {
             **changes,
             "query": models.FormulaQuery(
@@ -267,7 +294,7 @@ class Rewriter:
             "using": None,
             "prefetch": [
                 _BLANK.model_copy(update={**ranked, "filter": others, "limit": k}),
-                models.Prefetch(filter=listed, limit=len(ids)),
+                self._listed(ids, filters),
             ],
         }
 
@@ -300,17 +327,15 @@ def rewrite_batch(
     """Each `QueryRequest` rewritten, and its rewriter.
 
     Qdrant has no index of missing vectors, so an unfiltered look for strays passes over every
-    point. One such look serves the whole batch. Qdrant's quick, inexact counts cannot stand in
-    for it: a deleted point in a segment hides a stray from them.
+    point. One such look serves the whole batch.
     """
     no_strays = False
     passes = sum(
         (each.using or "") == setup.theirs and not (each.filter or each.shard_key or each.prefetch)
         for each in requests
     )
-    if passes > 1 and context.unwrapped_writers:
-        look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
-        no_strays = not (yield call("scroll", setup.name, limit=1, **look))[0]
+    if passes > 1 and setup.may_have_strays:
+        no_strays = not (yield from has_strays(setup.name, ours, consistency))
     rewritten, rewriters = [], []
     for request in requests:
         rewriter = Rewriter(context, setup, ours, consistency, request.shard_key)
@@ -334,6 +359,12 @@ def _by_floats(params: models.SearchParams) -> models.SearchParams:
     if params is _NO_PARAMS:
         return _BY_FLOATS
     return params.model_copy(update={"quantization": _IGNORE_CODES})
+
+
+def _exactly(params: models.SearchParams) -> models.SearchParams:
+    if params is _NO_PARAMS:
+        return _EXACTLY
+    return params.model_copy(update={"quantization": _IGNORE_CODES, "exact": True})
 
 
 def _with(params: models.SearchParams, rescore: bool, oversampling: float) -> models.SearchParams:

@@ -8,8 +8,9 @@ from google.protobuf.message import Message  # type: ignore[import-untyped]
 from pydantic import BaseModel
 from qdrant_client import models
 
+from meanbit.adapters.qdrant import fence
 from meanbit.adapters.qdrant.flow import Flow
-from meanbit.adapters.qdrant.record import Entry, fingerprint_in
+from meanbit.adapters.qdrant.record import KEY, Entry, fingerprint_in
 from meanbit.core.checks import Metric
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
@@ -71,6 +72,11 @@ def dense_vectors(config: Any) -> dict[str, models.VectorParams]:
 
 def users_vectors(config: Any) -> dict[str, models.VectorParams]:
     return {name: each for name, each in dense_vectors(config).items() if not fingerprint_in(name)}
+
+
+def users_metadata(config: models.CollectionConfig) -> dict[str, Any]:
+    stored = config.metadata or {}
+    return {key: value for key, value in stored.items() if key not in (KEY, fence.KEY)}
 
 
 def choose_vector(vectors: Mapping[str, models.VectorParams], wanted: str | None) -> str:
@@ -167,6 +173,13 @@ def limits_of(config: models.CollectionConfig) -> models.StrictModeConfigOutput:
     """Strict mode's limits, all None if it is off."""
     strict = config.strict_mode_config
     return strict if strict and strict.enabled else models.StrictModeConfigOutput()
+
+
+def most_scanned(config: models.CollectionConfig, name: str) -> int:
+    params = dense_vectors(config.params.vectors)[name]
+    own = params.hnsw_config and params.hnsw_config.full_scan_threshold
+    kilobytes = config.hnsw_config.full_scan_threshold if own is None else own
+    return kilobytes * 1024 // (4 * params.size) - 1
 
 
 def version_fault(need: tuple[tuple[int, int], str]) -> Flow[str | None]:

@@ -7,8 +7,7 @@ from pydantic import BaseModel
 from qdrant_client import models
 
 from meanbit.adapters.qdrant import schema
-from meanbit.adapters.qdrant.record import KEY
-from meanbit.adapters.qdrant.schema import Model
+from meanbit.adapters.qdrant.schema import Model, users_metadata
 
 _PARAMS = (
     "shard_number",
@@ -33,7 +32,7 @@ def listed(client: Any, name: str, theirs: str) -> dict[str, Any]:
         "quantization": _json(config.quantization_config),
         "strict mode": _json(config.strict_mode_config),
         "rescoring strategy": config.rescoring_strategy and config.rescoring_strategy.value,
-        "metadata": _metadata(config),
+        "metadata": users_metadata(config),
         "shard keys": sorted(map(list, shard_keys(client, name, info).items()), key=repr),
     }
     for vector, params in schema.users_vectors(config.params.vectors).items():
@@ -56,7 +55,7 @@ def for_creation(config: models.CollectionConfig, theirs: str) -> dict[str, Any]
         "vectors_config": vectors,
         "sparse_vectors_config": config.params.sparse_vectors,
         "wal_config": _as(models.WalConfigDiff, config.wal_config),
-        "metadata": _metadata(config),
+        "metadata": users_metadata(config),
     }
 
 
@@ -124,8 +123,8 @@ def _changes(
 
     current = updatable(found)
     changes = {key: new for key, new in updatable(wanted).items() if new != current[key]}
-    if _metadata(wanted) != _metadata(found):
-        changes["metadata"] = dict.fromkeys(_metadata(found)) | _metadata(wanted)
+    if users_metadata(wanted) != users_metadata(found):
+        changes["metadata"] = dict.fromkeys(users_metadata(found)) | users_metadata(wanted)
     return changes
 
 
@@ -137,10 +136,6 @@ def _changeable(config: models.CollectionConfig) -> dict[str, Any]:
         "strict_mode_config": _as(models.StrictModeConfig, config.strict_mode_config),
         "rescoring_strategy": config.rescoring_strategy,
     }
-
-
-def _metadata(config: models.CollectionConfig) -> dict[str, Any]:
-    return {key: value for key, value in (config.metadata or {}).items() if key != KEY}
 
 
 def _as(kind: type[Model], given: BaseModel | None, *skip: str) -> Model | None:

@@ -1,5 +1,6 @@
 """A collection as a wrapper knows it, and the cache that keeps that knowledge current."""
 
+import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +11,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant import companion, schema
+from meanbit.adapters.qdrant import companion, fence, schema
 from meanbit.adapters.qdrant.failures import is_transient
 from meanbit.adapters.qdrant.flow import Flow, T, call
-from meanbit.adapters.qdrant.record import KEY, Entry, Record, broken, fingerprint_in
-from meanbit.core.checks import Floats
+from meanbit.adapters.qdrant.record import (
+    KEY,
+    MAX_CANDIDATES,
+    Entry,
+    Record,
+    broken,
+    fingerprint_in,
+)
+from meanbit.core.checks import Floats, refuses_zero
 from meanbit.core.errors import InputError
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
@@ -35,6 +43,8 @@ class Ours:
     space: Space
     theirs: str
     """The name of the user's vector that it is made from."""
+    rounded: bool = False
+    """Whether the collection keeps the user's vector in less than float32."""
 
     @cached_property
     def name(self) -> str:
@@ -52,13 +62,23 @@ class Ours:
         scaled: Floats = self.space.documents(vectors) / np.float32(
             self.space.frame.geometry.radius
         )
-        return np.clip(scaled, -_FLOAT16_MAX, _FLOAT16_MAX, out=scaled)
+        return scaled
 
-    def usable(self, vectors: Floats) -> Any:
-        """Which stored rows can be encoded: Qdrant accepts zero vectors under Cosine."""
-        if self.space.metric != "cosine" and self.space.scores == "original":
-            return np.ones(len(vectors), dtype=bool)
-        return vectors.any(axis=1)
+    def expected(self, originals: Floats, present: Any = True) -> tuple[Floats, Any]:
+        """Our vectors, and which rows get one. A search finds the others by the user's vector."""
+        if refuses_zero(self.space.scores):
+            wanted = present & originals.any(axis=1)
+        else:
+            wanted = present & ~self.space.frame.strays(originals)
+        encoded = np.zeros((len(originals), self.space.width), np.float32)
+        if wanted.any():
+            encoded[wanted] = self.encode(originals[wanted])
+        return encoded, wanted & (np.abs(encoded).max(axis=1) < _FLOAT16_MAX)
+
+    @cached_property
+    def ranks(self) -> bool:
+        """Whether our codes are of use. If not, searches go by floats."""
+        return self.entry.candidates < MAX_CANDIDATES
 
 
 @dataclass(frozen=True)
@@ -71,6 +91,9 @@ class Setup:
     written: tuple[Ours, ...] = ()
     pending: PendingSpace | None = None
     limits: models.StrictModeConfigOutput = field(default_factory=models.StrictModeConfigOutput)
+    most_scanned: int = 0
+    """Qdrant scores this many points that match a filter one by one. Past it, it walks a graph."""
+    may_have_strays: bool = True
 
     @property
     def space(self) -> Space | None:
@@ -98,6 +121,12 @@ def record_of(name: str, info: models.CollectionInfo) -> Record | None:
     return record
 
 
+def has_strays(name: str, ours: Ours, consistency: Any = None) -> Flow[bool]:
+    """Qdrant's quick, inexact counts cannot tell: a deleted point hides a stray from them."""
+    look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
+    return bool((yield call("scroll", name, limit=1, **look))[0])
+
+
 @dataclass
 class Context:
     """What the flows of one wrapper share."""
@@ -107,9 +136,22 @@ class Context:
     unwrapped_writers: bool = True
     refresh: float = REFRESH_SECONDS
     local_mode: bool = False
+    wrote_strays: bool = False
+    sole_user: bool = False
+    """Whether no other process can have the collection open, as with an edge shard."""
     freeze_tried_at: dict[str, int] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
+    _fences: dict[str, fence.Sighting] = field(default_factory=dict)
     _spaces: WeakValueDictionary[str, Space] = field(default_factory=WeakValueDictionary)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the options, and reads all else afresh."""
+        options = self.cloud_inference, self.unwrapped_writers, self.refresh, self.local_mode
+        return Context, (self.monitor, *options)
+
+    def __deepcopy__(self, memo: Any) -> "Context":
+        """It reports to the same monitor."""
+        return copy.copy(self)
 
     def forget(self) -> None:
         """Any name may be an alias of the collection that changed, so all are read again."""
@@ -121,7 +163,7 @@ class Context:
         if setup is None or fresh or now >= expiry:
             setup = yield from self._load(name)
             if len(self._setups) >= _MAX_CACHED:
-                self._setups = {}
+                self._setups, self._fences = {}, {}
             self._setups[name] = (now + self.refresh, setup)
         return setup
 
@@ -140,8 +182,18 @@ class Context:
                 raise
         return (yield from job(current))
 
+    def write(self, name: str, job: Callable[[Setup], Flow[T]], *, fresh: bool = False) -> Flow[T]:
+        """`attempt`, for a job that writes."""
+        yield from self.setup(name, fresh=fresh)
+        return (yield from self.past_merges(name, lambda: self.attempt(name, job)))
+
+    def past_merges(self, name: str, write: Callable[[], Flow[T]]) -> Flow[T]:
+        return write() if self.sole_user else fence.respecting(self._fences, name, write)
+
     def _load(self, name: str) -> Flow[Setup]:
+        asked = time.monotonic()
         info = yield call("get_collection", name)
+        self._fences[name] = fence.Sighting.of(info, asked)
         record = record_of(name, info)
         if record is None:
             return Setup(name)
@@ -160,12 +212,22 @@ class Context:
                 schema.check_fits(space, vectors[record.vector])
             except InputError as error:
                 raise broken(name, "its Space is for other vectors") from error
-            written.append(Ours(entry, space, record.vector))
+            rounded = schema.datatype(vectors[record.vector]) != "float32"
+            written.append(Ours(entry, space, record.vector, rounded))
+        active, limits = written[0] if record.active else None, schema.limits_of(info.config)
+        may_have_strays = True
+        # Even wrapped writers leave our vector out where it cannot stand for a point.
+        if active and not (self.unwrapped_writers or limits.require_tenant_filter):
+            may_have_strays = active.entry.scores == "original" and (
+                yield from has_strays(name, active)
+            )
         return Setup(
             name,
             record,
-            written[0] if record.active else None,
+            active,
             tuple(written),
             PendingSpace.from_json(record.pending) if record.pending else None,
-            schema.limits_of(info.config),
+            limits,
+            schema.most_scanned(info.config, record.vector),
+            may_have_strays,
         )

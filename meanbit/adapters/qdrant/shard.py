@@ -75,6 +75,12 @@ class WrappedShard:
         self._engine = _ShardClient(folder.parent)
         self._name = folder.name
         self._context = context
+        context.sole_user = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks check a shard's class."""
+        return qe.EdgeShard
 
     @classmethod
     def adopt(cls, shard: qe.EdgeShard, path: StrPath, context: Context) -> Self:
@@ -85,6 +91,12 @@ class WrappedShard:
             )
         wrapped._engine.adopt(wrapped._name, shard)
         return wrapped
+
+    def sharing(self, context: Context) -> Self:
+        """Another wrapper of this shard, which takes turns with this one."""
+        other = type(self)(self._engine.root / self._name, context)
+        other._engine = self._engine
+        return other
 
     @property
     def unwrapped(self) -> qe.EdgeShard:
