@@ -13,6 +13,13 @@ from meanbit.core.exact import unit
 DATA = Path(os.environ.get("MEANBIT_DATA", Path(__file__).parent.parent / "shared" / "data"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def cone():
     """cone(n, d, seed): unit vectors with a long mean and a falling spectrum, as e5 gives.

@@ -4,6 +4,10 @@ import inspect
 import os
 import re
 import shlex
+import sqlite3
+import tarfile
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import faiss
@@ -44,21 +48,88 @@ def make_qdrant(rows):
     return ["qdrant:qdrant", "-c", "docs"], ["--in-place"]
 
 
-@pytest.mark.parametrize("make", [make_faiss, make_chroma, make_qdrant])
-def test_every_step(cli, vectors, make):
+def make_edge(rows, target=()):
+    edge = pytest.importorskip("qdrant_edge")
+    os.makedirs("shards/docs")
+    params = edge.EdgeVectorParams(rows.shape[1], edge.Distance.Cosine)
+    shard = edge.EdgeShard.create("shards/docs", edge.EdgeConfig(params))
+    points = [edge.Point(*each) for each in enumerate(rows.tolist())]
+    shard.update(edge.UpdateOperation.upsert_points(points))
+    shard.close()
+    return ["edge:shards/docs"], target
+
+
+def make_old_chroma(rows):
+    pytest.importorskip("chromadb")
+    with tarfile.open(Path(__file__).parents[1] / "chroma/stores/chroma-0.5.23.tar.xz") as archive:
+        archive.extractall("old", filter="data")
+    (database,) = Path("old").rglob("chroma.sqlite3")
+    with closing(sqlite3.connect(f"file:{database}?immutable=1", uri=True)) as opened:
+        (name,) = opened.execute("select name from collections").fetchone()
+    return [f"chroma:{database.parent}", "-c", name], None
+
+
+def printed(cli, outcome):
+    """Runs each command that was printed, in order, and gives the last one's outcome."""
+    lines = [line.strip() for line in outcome.out.splitlines()]
+    commands = [
+        each for line in lines if line.startswith("meanbit ") for each in line.split(" && ")
+    ]
+    assert commands, outcome.out
+    return [cli(*shlex.split(command)[1:]) for command in commands][-1]
+
+
+@pytest.mark.parametrize("make", [make_faiss, make_chroma, make_old_chroma, make_qdrant, make_edge])
+def test_the_steps_that_the_plan_prints_run(cli, vectors, make):
+    store, _ = make(vectors[:200])
+    # They end with the rollback, and then the first command once more.
+    assert "caught up" in (out := printed(cli, cli("plan", *store)).out) or "copied" in out
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        make_faiss,
+        make_chroma,
+        lambda rows: (make_chroma(rows)[0], ["--to", "chroma:new folder"]),
+        make_qdrant,
+        lambda rows: (make_qdrant(rows)[0], ["--to", "docs-v2"]),
+        *(partial(make_edge, target=["--to", to]) for to in ("v2", "edge:shards/v2", "edge:v2")),
+    ],
+    ids=["faiss", "chroma", "new folder", "in place", "alias", "edge", "beside", "elsewhere"],
+)
+def test_each_step_prints_a_next_one_that_runs(cli, vectors, make):
     store, target = make(vectors[:200])
     queries = ["--queries", "queries.npy"]
     assert cli("diagnose", *store, "--json").json["diagnosis"]["rows"] == 200
-    assert "leave it alone" in cli("plan", *store, *queries).out
-    assert "not started" in cli("status", *store).out
-    assert "200" in cli("migrate", *store, "--scores", "original", *target, *queries).out
+    assert "leave it alone" in printed(cli, cli("status", *store)).out
+    copied = cli("migrate", *store, "--scores", "original", *target, *queries)
     to = target if "--to" in target else []
-    assert "verified" in cli("verify", *store, *to, *queries).out
+    assert "60 real queries" in cli("verify", *store, *to).out
     assert "tuned" in cli("tune", *store, *to, *queries).out
-    assert "cut over" in cli("cutover", *store, *to).out
-    assert cli("status", *store, *to, "--json").json["phase"] == "cut over"
+    assert "cut over" in (switched := printed(cli, copied)).out
     assert cli("drift", *store, *to, "--json").json["shift"] < 0.05
-    assert "rolled back" in cli("rollback", *store, *to).out
+    assert ("cut over" if to else "rolled back") in printed(cli, switched).out
+    assert "rolled back" in (undone := cli("rollback", *store, *to)).out
+    assert "200" in printed(cli, undone).out
+
+
+@pytest.mark.parametrize("to", ["qdrant:db", "chroma:./db", "edge:db", "https://me:secret@host"])
+def test_another_kind_of_store_is_no_target_for_a_file(cli, vectors, to):
+    before = sorted(os.listdir())
+    error = cli("migrate", "docs.npy", "--scores", "original", "--to", to, status=2).err
+    assert "another store" in error and "secret" not in error and sorted(os.listdir()) == before
+
+
+def test_recall_on_a_lossy_source_says_what_it_is_measured_against(cli, vectors):
+    index = faiss.index_factory(64, "SQ4")
+    index.train(vectors)
+    index.add(vectors)
+    faiss.write_index(index, "lossy.faiss")
+    cli("migrate", "lossy.faiss", "--scores", "original", "--to", "upgraded")
+    for step in ("verify", "cutover", "verify"):
+        notices = cli(step, "lossy.faiss", "--json").json["notices"]
+        assert any("measured against those approximations" in notice for notice in notices)
 
 
 def test_a_difference_exits_1_and_is_named(cli, vectors):
@@ -124,7 +195,17 @@ def test_centring_prints_the_new_cutoff(cli, vectors):
 
 def test_the_command_that_drift_prints_cures_the_drift(cli, vectors):
     store, target = make_faiss(vectors)
-    cli("migrate", *store, "--scores", "original", "--code-bytes", 12, *target)
+    cli(
+        "migrate",
+        *store,
+        "--scores",
+        "original",
+        "--code-bytes",
+        12,
+        "--queries",
+        "queries.npy",
+        *target,
+    )
     cli("cutover", *store, *target)
     assert "no refit" in cli("drift", "upgraded").out
     index = read_index("upgraded")
@@ -136,6 +217,7 @@ def test_the_command_that_drift_prints_cures_the_drift(cli, vectors):
     assert command in cli("drift", *store, status=1).out
     refitted = cli(*shlex.split(command)[1:], "--json").json["target"]
     assert (read_index(refitted).ntotal, read_index(refitted).space.code_bytes) == (2400, 12)
+    assert read_index(refitted).space.query_mean is not None
     assert cli("drift", refitted, "--json").json["ok"]
 
 

@@ -267,3 +267,15 @@ def test_our_own_writes_before_a_kill_are_not_taken_for_conflicts(harness, monke
     expected = harness.contents("target")
     assert run_step(harness, "rollback", changes="carry").ok
     assert not mismatches(harness.contents("source"), expected)
+
+
+def test_what_a_killed_merge_carried_stays_deleted(harness, monkeypatch):
+    needs_two_collections(harness)
+    run_step(harness, "migrate")
+    run_step(harness, "cutover")
+    (late,) = put(harness, "source", ROWS, 1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(merging.Baseline, "save", lambda _: 1 / 0)
+        run_step(harness, "cutover")
+    harness.delete("target", late)
+    assert run_step(harness, "cutover").ok and late not in harness.contents("target")

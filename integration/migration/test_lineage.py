@@ -271,7 +271,16 @@ def test_targets_in_other_folders_are_found_from_the_source(app):
 
 
 @on(Faiss, ChromaFolders)
-def test_a_source_in_a_read_only_folder_is_migrated_with_a_warning(app, monkeypatch):
+def test_a_source_in_a_read_only_folder_is_cut_over_only_once(app):
+    Path(f"docs{signposts.SUFFIX}").touch()  # Nothing can be made in it, even by root.
+    app.move("docs", "out/one")
+    app.migrate("docs", "other/two")
+    with pytest.raises(CheckFailed, match="already been cut over"):
+        app.cutover("docs", "other/two")
+
+
+@on(Faiss, ChromaFolders)
+def test_a_migration_that_can_be_noted_nowhere_says_so(app, monkeypatch):
     def read_only(*_):
         raise PermissionError
 

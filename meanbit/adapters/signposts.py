@@ -1,12 +1,14 @@
 """Where a source's targets lie, when their state is out of its sight in another folder.
 
-Each signpost is a file in SOURCE.meanbit-targets, beside the source and never in it.
+Each signpost is a file in SOURCE.meanbit-targets, beside the source and never in it. Where that
+place is read-only, it goes to the user's own folder for state.
 """
 
 import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from meanbit.core.errors import InputError
@@ -16,23 +18,25 @@ SUFFIX = ".meanbit-targets"
 
 
 def post(source: Path, target: Path, collection: str = "") -> bool:
-    """False if nothing can be written beside the source."""
-    try:
-        ways = json.dumps([os.path.relpath(target, source.parent), str(target)]).encode()
-        sign = _folder(source) / f"{_digest(collection.encode())}-{_digest(ways)}.json"
-        if not sign.exists():
-            sign.parent.mkdir(exist_ok=True)
-            write_atomically(sign, ways)
-    except (OSError, ValueError):
-        return False
-    return True
+    """False if it can be written nowhere."""
+    ways = json.dumps([os.path.relpath(target, source.parent), str(target)]).encode()
+    for folder in _folders(source):
+        sign = folder / f"{_digest(collection.encode())}-{_digest(ways)}.json"
+        with suppress(OSError):
+            if not sign.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(sign, ways)
+            return True
+    return False
 
 
 def follow(source: Path, is_target: Callable[[Path], bool], collection: str = "") -> list[Path]:
     """The targets that are still there, even if they have moved with the source."""
     targets = set()
-    signs = _folder(source).glob(f"{_digest(collection.encode())}-*.json")
-    for sign in signs if os.path.isdir(_folder(source)) else ():
+    folders = filter(os.path.isdir, _folders(source))
+    for sign in (
+        s for each in folders for s in each.glob(f"{_digest(collection.encode())}-*.json")
+    ):
         try:
             ways = [(source.parent / way).resolve() for way in json.loads(sign.read_bytes())]
             targets.update([way for way in ways if is_target(way)][:1])
@@ -44,8 +48,9 @@ def follow(source: Path, is_target: Callable[[Path], bool], collection: str = ""
     return sorted(targets - {source})
 
 
-def _folder(source: Path) -> Path:
-    return source.with_name(source.name + SUFFIX)
+def _folders(source: Path) -> tuple[Path, Path]:
+    state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    return source.with_name(source.name + SUFFIX), state / "meanbit" / _digest(bytes(source))
 
 
 def _digest(content: bytes) -> str:

@@ -81,6 +81,7 @@ def check_recall_met(
     if examiner is None:
         return
     outcome.recall = measured = examiner.measure(target)
+    outcome.notices += lossy_notices(examiner.originals)
     if measured.stand_ins:
         outcome.notices.append(
             "Stored documents stood in for queries, which can flatter recall. Give --queries."
@@ -102,6 +103,15 @@ def check_recall_met(
                 return
     detail = f"recall@{K} is {measured.value:.3f}, under the target {target:g}. {way_out}"
     outcome.differences.append(Difference("recall", 1, [], detail))
+
+
+def lossy_notices(originals: Collection | None) -> list[str]:
+    if originals is None or not originals.lossy:
+        return []
+    return [
+        f"{originals.lossy} Recall is measured against those approximations. Against the "
+        "embeddings that they were made from it is lower, and meanbit cannot tell by how much."
+    ]
 
 
 def _settings(source: Collection, target: Collection, pace: Pace) -> list[Difference]:

@@ -28,6 +28,8 @@ from meanbit.migrate.state import (
     Phase,
     State,
     drop_space,
+    keep_queries,
+    kept_queries,
     load_space,
     note_creation,
     save_space,
@@ -141,6 +143,8 @@ def _refuse_if_restored(state: State) -> None:
 def _begin(session: Session, source: Collection, request: Request) -> MigrationReport:
     _refuse_taken_target(session, request)
     guards.before_overwriting_target(session)
+    if request.queries is None and source.space is not None:
+        request = replace(request, queries=session.queries_behind(source))
     prepared = prepare(session, source, request)
     space, forecast = prepared.space, prepared.forecast
     if request.in_place and source.space == space:
@@ -156,6 +160,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
         if not request.in_place:
             baseline.forget(notes)  # A deleted target of this name may have left one.
             note_creation(notes)
+        keep_queries(notes, load_queries(request.queries, source))
         memo = session.pace.retry(lambda: session.home.remember(source))
         state = State(
             phase=Phase.COPYING,
@@ -217,12 +222,15 @@ def _create(session: Session, source: Collection, space: Space) -> Collection:
 def _resume(session: Session, request: Request) -> MigrationReport:
     state, pace = session.state, session.pace
     source = session.source()
-    load_queries(request.queries, source)
+    if (given := load_queries(request.queries, source)) is None:
+        request = replace(request, queries=kept_queries(session.notes))
     option = pace.retry(lambda: session.there.offer(source, state.layout, in_place=state.in_place))
     warnings = [] if state.in_place else guards.before_copy(session, source)
     with session.locked():
         guards.before_overwriting_target(session)
         session.signpost()
+        if given is not None:
+            keep_queries(session.notes, given)
         if state.phase == Phase.ROLLED_BACK:
             # Mirroring would erase writes that reached the target after the rollback.
             if conflicts := merge(session, back=True).conflicts:

@@ -142,7 +142,7 @@ def drift(
             )
         vectors = sample(source, _DRIFT_ROWS, session.pace).vectors
         found = measure_drift(source.space, vectors, max_shift=max_shift)
-        command = _refit_command(home, source, source.layout, source.space) if found.refit else None
+        command = refit_command(home, source, source.layout) if found.refit else None
         return DriftReport(
             source.name, not found.refit, found.rows, found.shift, found.limit, command
         )
@@ -154,9 +154,7 @@ def load_queries(queries: Any, collection: Collection) -> Floats | None:
         return None
     if isinstance(queries, str | os.PathLike):
         queries = read_vectors(queries, role="queries")
-    return as_vectors(
-        queries, collection.dim, nonzero=collection.metric == "cosine", name="queries"
-    )
+    return as_vectors(queries, collection.dim, name="queries")
 
 
 def judged_ranking(
@@ -188,14 +186,13 @@ def judged_ranking(
         )
     present = (batch.with_vectors() for batch in walk(collection, pace, "ranking"))
     batches = (
-        ([str(key) for key in batch.ids], checked_vectors(collection, batch, nonzero=True))
+        ([str(key) for key in batch.ids], checked_vectors(collection, batch, nonzero=False))
         for batch in present
         if len(batch)
     )
     judgements: list[Any] = [grades.get(name, {}) for name in names]
-    # A zero vector is left for the walk to meet, which can name its id.
     return compare_scores_in_batches(
-        vectors[vectors.any(1)], batches, asked, judgements, metric=collection.metric, k=k
+        vectors, batches, asked, judgements, metric=collection.metric, k=k
     )
 
 
@@ -212,15 +209,13 @@ def _notices(source: Collection) -> tuple[str, ...]:
     return tuple(filter(None, (source.lossy, upgraded if source.space else "")))
 
 
-def _refit_command(store: Store, source: Collection, layout: Layout, space: Space) -> str:
+def refit_command(store: Store, source: Collection, layout: Layout) -> str:
     """The migration that keeps the layout, and fits it to the vectors that are there now."""
     is_file = not has_scheme(store.address) and os.path.exists(source.name)
     words = [source.name] if is_file else [store.address, "-c", source.name]
     settings = {"vector": source.vector, **asdict(layout)}
     if layout.codec != "allocated":
         del settings["code_bytes"]
-    if space.query_mean is not None:
-        settings["queries"] = "QUERIES_FILE"
     for name, value in settings.items():
         words += [f"--{name.replace('_', '-')}", str(value)] if value else []
     try:

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Id
-from meanbit.core.frame import needs_direction
+from meanbit.core.checks import refuses_zero
 from meanbit.migrate.comparing import Pairs, as_kept, differences, fetch, pick, stale_ids
 from meanbit.migrate.pacing import Pace
 from meanbit.migrate.reports import Changes
@@ -34,7 +34,7 @@ class Writer:
     def encode(self, batch: Batch) -> Any:
         if self.collection.space is not None:
             # The encoder would name a row of this batch, and the operator needs the id.
-            nonzero = needs_direction(self.collection.metric, self.collection.space.scores)
+            nonzero = refuses_zero(self.collection.space.scores)
             checked_vectors(self.origin, batch, nonzero=nonzero)
         return self.collection.encode(batch)
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from meanbit.adapters.contract import Collection, Layout, Option
+from meanbit.core.checks import refuses_zero
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
-from meanbit.core.frame import needs_direction
 from meanbit.core.space import Space
 from meanbit.core.thresholds import Cutoffs
 from meanbit.migrate.checking import K
@@ -69,7 +69,7 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
     _refuse_unready_store(session, source, option, request.in_place)
     survey = Survey(source, request.queries, pace)
     if source.fast_reads:
-        nonzero = needs_direction(source.metric, wanted.scores)
+        nonzero = refuses_zero(wanted.scores)
         for batch in walk(source, pace, "checking"):
             checked_vectors(source, batch, nonzero=nonzero)
     if wanted.scores == "centred" and space is None and survey.diagnosis.verdict == "centred":

@@ -100,9 +100,7 @@ def sample(collection: Collection, size: int, pace: Pace, *, seed: int = 0) -> S
     meter = pace.meter("sampling", len(wanted))
     for batch in read(collection, wanted, pace):
         rows = {place[key]: key for key in batch.with_vectors().ids}
-        vectors[list(rows)] = checked_vectors(
-            collection, batch, nonzero=collection.metric == "cosine"
-        )
+        vectors[list(rows)] = checked_vectors(collection, batch, nonzero=False)
         found.update(rows)
         meter.advance(len(batch))
     meter.close()

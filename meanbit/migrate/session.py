@@ -11,6 +11,7 @@ from typing import Any
 
 from meanbit.adapters.contract import Collection, NotFound, Store
 from meanbit.adapters.registry import has_scheme, open_store
+from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.storage import StrPath
 from meanbit.migrate.finding import Finder, Migration, Place, choose
@@ -23,6 +24,7 @@ from meanbit.migrate.state import (
     BEFORE_SWITCH,
     Phase,
     State,
+    kept_queries,
     load_space,
     load_state,
     save_state,
@@ -132,6 +134,13 @@ class Session:
         if self.saved is None or self.saved.in_place:
             return []
         return self.lineage(strict=strict).onward(*self._ends())
+
+    def queries_behind(self, upgraded: Collection) -> Floats | None:
+        """The real queries that were kept by the migration which made this collection."""
+        place = Place.of(self.home, upgraded.identity)
+        linked = self._finder.around(self.home, upgraded.identity, strict=False)
+        kept = (kept_queries(each.notes) for each in linked if each.target == place)
+        return next((queries for queries in kept if queries is not None), None)
 
     def _ends(self) -> tuple[Place, Place]:
         return Place.of(self.home, self.state.source), Place.of(self.there, self.state.target)
@@ -305,16 +314,18 @@ def open_session(
             home = stack.enter_context(open_store(store, write=write_home))
             pace.stores.append(home)
             session = Session(home, name, vector, given, pace, Finder(pace, stack, write=write))
-            if queries is not None:
-                is_file = isinstance(queries, str | os.PathLike)
-                session.queries_file = os.fsdecode(queries) if is_file else "FILE"
+            if isinstance(queries, str | os.PathLike):
+                session.queries_file = os.fsdecode(queries)
             if given is not None:
                 _refuse_other_kind(home, given)
                 session.there, there_name = pace.retry(lambda: home.destination(given, write=write))
                 if session.there is not home:
                     pace.stores.append(stack.enter_context(session.there))
                 # An address is shown as its store gives it, without secrets.
-                session.given_to = session.there.address if has_scheme(given) else given
+                if has_scheme(given):
+                    session.given_to = (
+                        there_name if session.there is home else session.there.address
+                    )
                 session.aim(there_name or name or session.named().name)
                 session.check_ownership()
             elif search:

@@ -7,12 +7,17 @@ from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
+
 from meanbit.adapters.contract import Layout, Move
+from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
+from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
 from meanbit.migrate.notes import Notebook
 
 VERSION = 1
+KEPT_QUERIES = 600
 
 
 class Phase(StrEnum):
@@ -128,6 +133,25 @@ def note_creation(notes: Notebook) -> None:
 def created_at(notes: Notebook) -> str:
     """When the target was begun, to compare with `State.updated`. "" if that was not noted."""
     return str((notes.get("created") or {}).get("at", ""))
+
+
+def keep_queries(notes: Notebook, queries: Floats | None) -> None:
+    """Later steps measure with these, unless they are given others."""
+    if queries is None:
+        return notes.drop_lines("queries")
+    if len(queries) > KEPT_QUERIES:
+        # In threes, so that those which guided the fit are still the ones that are not scored.
+        firsts = 3 * sample_rows(len(queries) // 3, KEPT_QUERIES // 3)
+        queries = queries[(firsts[:, None] + np.arange(3)).ravel()]
+    lines = (base64.b64encode(row.tobytes()).decode() for row in queries.astype("<f4"))
+    return notes.put_lines("queries", lines)
+
+
+def kept_queries(notes: Notebook) -> Floats | None:
+    if notes.get("queries") is None:
+        return None
+    lines = list(notes.lines("queries"))
+    return np.array([np.frombuffer(base64.b64decode(line), "<f4") for line in lines])
 
 
 def save_space(notes: Notebook, space: Space) -> None:

@@ -14,7 +14,7 @@ from meanbit.migrate.baseline import Baseline
 from meanbit.migrate.merging import Merged, Policy, Suspicious, merge
 from meanbit.migrate.reports import Changes, OnProgress, Recall, Refused, SwitchReport
 from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import Phase, load_space
+from meanbit.migrate.state import Phase, kept_queries, load_space
 
 ROUNDS = 3
 POLICIES = (None, "carry", "discard")
@@ -64,6 +64,7 @@ def cutover(
                 guard()
                 move = replace(state.move, alias=alias or state.alias)
                 session.pace.retry(partial(session.there.check_switch, move))
+                queries = kept_queries(session.notes) if queries is None else queries
                 caught_up, outcome = _make_equal(session, queries, goal)
                 guard()  # Catching up may have taken hours.
                 session.update(phase=Phase.CUTTING_OVER, alias=move.alias)

@@ -11,11 +11,13 @@ from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
+from meanbit.migrate.checking import lossy_notices
 from meanbit.migrate.forecasting import STAND_INS
+from meanbit.migrate.inspection import load_queries
 from meanbit.migrate.measuring import Examiner
 from meanbit.migrate.reports import OnProgress, TuningReport
 from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import Phase
+from meanbit.migrate.state import Phase, keep_queries
 
 MOST_CANDIDATES = 4000
 
@@ -56,7 +58,10 @@ def tune(
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.
                 session.update(recall=recall)
+            if state and queries is not None:
+                keep_queries(session.notes, load_queries(queries, tuned))
         notices = [STAND_INS] if examiner.stand_ins else []
+        notices += lossy_notices(tuned)
         return TuningReport(tuned.name, after.value >= recall, recall, before, after, notices)
 
 

@@ -7,11 +7,12 @@ from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
 from meanbit.migrate import checking
+from meanbit.migrate.inspection import refit_command
 from meanbit.migrate.lock import is_held
 from meanbit.migrate.merging import merge
 from meanbit.migrate.reports import OnProgress, Status, Verification
 from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import BEFORE_SWITCH, UNDOING, Phase
+from meanbit.migrate.state import BEFORE_SWITCH, UNDOING, Phase, kept_queries
 
 DEFAULT_RECALL = 0.95
 
@@ -39,6 +40,8 @@ def verify(
         goal = check_recall(
             (state.recall if state else DEFAULT_RECALL) if recall is None else recall
         )
+        if state is not None and queries is None:
+            queries = kept_queries(session.notes)
         if state is None or (state.in_place and state.phase == Phase.ROLLED_BACK):
             alone = session.named()
             if to is not None or alone.space is None:
@@ -66,7 +69,6 @@ def _alone(session: Session, upgraded: Collection, queries: Any, goal: float) ->
     examiner = checking.examiner_for(upgraded, upgraded, queries, session.pace)
     outcome = checking.check_upgraded(upgraded, session.pace, examiner)
     checking.check_recall_met(outcome, examiner, goal, queries, session.command("tune"))
-    outcome.notices += filter(None, [upgraded.lossy])
     return outcome
 
 
@@ -90,6 +92,7 @@ def _migration(session: Session, queries: Any, goal: float) -> checking.Outcome:
         outcome.notices.append("The target is no longer upgraded, so recall was not measured.")
     else:
         outcome = _alone(session, target, queries, goal)
+        outcome.notices += checking.lossy_notices(session.if_present(session.source))
     merged = merge(session, back=back, write=False)
     outcome.differences += merged.differences
     outcome.notices += merged.notices
@@ -106,9 +109,9 @@ def _after(session: Session, outcome: checking.Outcome) -> str:
     if kinds == {"recall"}:
         return f"Raise the recall: {session.command('tune')}"
     if state is None:
-        layout = session.named().layout
-        flags = ("--scores", layout.scores if layout else "original")
-        return f"Rebuild our encoding: {session.command('migrate', *flags)} with --in-place or --to"
+        alone = session.named()
+        assert alone.layout is not None
+        return f"Rebuild our encoding: {refit_command(session.home, alone, alone.layout)}"
     if state.in_place or phase in BEFORE_SWITCH:
         return f"Repair it: {session.command('migrate')}"
     if kinds.isdisjoint({"late write", "conflict"}):
