@@ -30,6 +30,13 @@ def by_name(vectors: Any) -> dict[str, Any]:
     return {} if vectors is None else {"": vectors}
 
 
+def as_lists(vectors: Any) -> Any:
+    """A point's vectors, or one of them, without arrays."""
+    if isinstance(vectors, dict):
+        return {name: as_lists(each) for name, each in vectors.items()}
+    return vectors.tolist() if isinstance(vectors, np.ndarray) else vectors
+
+
 def hide(points: Iterable[Any]) -> None:
     """Make replies look as they would without our vector."""
     for point in points:
@@ -133,9 +140,6 @@ def attach(
                     vector, is_wanted = next(pairs)
                     if is_wanted:
                         vectors[name] = vector
-            yield {
-                name: vector.tolist() if isinstance(vector, np.ndarray) else vector
-                for name, vector in vectors.items()
-            }
+            yield as_lists(vectors)
 
     return completed()

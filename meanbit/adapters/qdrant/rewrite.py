@@ -110,7 +110,7 @@ class Rewriter:
         rows = points.stack(vectors, self.ours.space.dim)
         if inferred or any(isinstance(each, np.ndarray) for each in given):
             sent = [
-                old if isinstance(old, examples.POINT_ID) else _as_floats(new)
+                old if isinstance(old, examples.POINT_ID) else points.as_lists(new)
                 for old, new in zip(given, vectors, strict=True)
             ]
             query = examples.with_examples(query, sent)
@@ -400,7 +400,3 @@ def _score_reader(query: Any) -> str:
 
 def _nearest(rows: Floats) -> models.NearestQuery:
     return examples.nearest(rows[0].tolist())
-
-
-def _as_floats(vector: Any) -> Any:
-    return vector.tolist() if isinstance(vector, np.ndarray) else vector
