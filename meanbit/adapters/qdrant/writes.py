@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
+from meanbit.adapters.qdrant import admin, fill
 from meanbit.adapters.qdrant import points as shapes
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.schema import as_model
@@ -60,8 +61,6 @@ def batch_update_points(context: Context, name: str, arguments: Arguments) -> Fl
 
 def upload_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
     setup = yield from context.setup(name, fresh=True)
-    if not (setup.written or setup.pending):
-        return (yield call("upload_points", name, **arguments))
     options = dict(arguments)
     points = options.pop("points")
     if isinstance(points, Sequence) and len(points) > CHUNK:
@@ -71,8 +70,12 @@ def upload_points(context: Context, name: str, arguments: Arguments) -> Flow[Any
 
 def upload_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
     setup = yield from context.setup(name, fresh=True)
-    if not (setup.written or setup.pending):
+    is_plain = not (setup.written or setup.pending)
+    if is_plain and arguments.get("ids") is None:
+        # New ids are nothing that a merge could overwrite.
         return (yield call("upload_collection", name, **arguments))
+    if is_plain and not any(isinstance(each, Iterator) for each in arguments.values()):
+        return (yield from admin.past_merges("upload_collection")(context, name, arguments))
     options = dict(arguments)
     vectors, ids, payloads = (options.pop(key, None) for key in ("vectors", "ids", "payload"))
     columns = list(vectors.values()) if isinstance(vectors, dict) else [vectors]
@@ -83,7 +86,8 @@ def upload_collection(context: Context, name: str, arguments: Arguments) -> Flow
         _check_all(setup, _rows(vectors))
     ids = (str(uuid.uuid4()) for _ in itertools.count()) if ids is None else ids
     payloads = itertools.repeat(None) if payloads is None else payloads
-    points = _as_points(_rows(vectors), iter(ids), iter(payloads))
+    rows = map(shapes.as_lists, _rows(vectors)) if is_plain else _rows(vectors)
+    points = _as_points(rows, iter(ids), iter(payloads))
     yield from _upload(context, name, points, options)
 
 
@@ -103,11 +107,13 @@ def _write(
             # so one made under a replaced Space would be lost in silence.
             changes["wait"] = True
         reply = yield call(method, name, **{**arguments, **changes})
+        if setup.written:
+            yield from fill.drop_outdated(setup, method, arguments | changes)
         if setup.pending:
             yield from freeze_if_ready(context, setup)
         return reply
 
-    return context.attempt(name, job, fresh=fresh)
+    return context.write(name, job, fresh=fresh)
 
 
 def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Flow[None]:
@@ -133,6 +139,8 @@ def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
 
 def _check_all(setup: Setup, structs: Iterable[Any]) -> None:
     """Find a bad vector anywhere in a finite input before its first chunk is written."""
+    if not (setup.written or setup.pending):
+        return
     for number, chunk in enumerate(_chunks(structs, CHUNK)):
         given = (shapes.vector_of(each, setup.theirs) for each in chunk)
         if rows := [each for each in given if isinstance(each, list | np.ndarray)]:
@@ -175,16 +183,10 @@ def _listed(
     )
 
 
-def _upserted(context: Context, setup: Setup, points: Any) -> Flow[Any]:
-    if not isinstance(points, models.Batch | dict):
-        return list((yield from _listed(context, setup, models.PointStruct, points)))
-    batch = as_model(models.Batch, points)
-    columns = shapes.by_name(batch.vectors)
-    originals = [{setup.theirs: each} for each in columns.get(setup.theirs, ())]
-    rows = list((yield from shapes.attach(context, setup, originals)))
-    for name in rows[0] if rows else ():
-        columns[name] = [row[name] for row in rows]
-    return batch.model_copy(update={"vectors": columns})
+def _upserted(context: Context, setup: Setup, points: Any) -> Flow[list[Any]]:
+    if isinstance(points, models.Batch | dict):
+        points = shapes.of_batch(as_model(models.Batch, points))
+    return list((yield from _listed(context, setup, models.PointStruct, points)))
 
 
 def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
@@ -196,9 +198,12 @@ def _operation(context: Context, setup: Setup, operation: Any) -> Flow[Any]:
     if isinstance(operation, dict):
         operation = models.UpdateOperations(operations=[operation]).operations[0]  # type: ignore[list-item]
     if isinstance(operation, models.UpsertOperation):
-        part, field = "upsert", "batch" if hasattr(operation.upsert, "batch") else "points"
-        value = yield from _upserted(context, setup, getattr(operation.upsert, field))
-    elif isinstance(operation, models.UpdateVectorsOperation):
+        rest = dict(vars(operation.upsert))
+        given = rest.pop("batch" if "batch" in rest else "points")
+        listed = models.PointsList(points=(yield from _upserted(context, setup, given)), **rest)
+        return operation.model_copy(update={"upsert": listed})
+    value: list[Any]
+    if isinstance(operation, models.UpdateVectorsOperation):
         part, field = "update_vectors", "points"
         points = operation.update_vectors.points
         value = list((yield from _listed(context, setup, models.PointVectors, points)))
