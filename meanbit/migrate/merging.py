@@ -170,10 +170,10 @@ class _Merge:
                 # Noting the intent took time, and what an application wrote meanwhile must stay.
                 before, ours = ours, fetch(writer.collection, ids, self.pace)
                 moved = differences(pick(before, carried), pick(ours, carried), self.into)
-                self.findings.add("conflict", list(moved))
                 writer.carry([key for key in carried if key not in moved], theirs, ours)
                 ours = fetch(writer.collection, ids, self.pace)
             unlike.intersection_update(differences(expected, ours, *both))
+            self.findings.add("conflict", [key for key in carried if key in unlike])
             writer.flush()
             done = [key for key in carried if key not in unlike]
             self.baseline.confirm(done, {self.side: ours, side: theirs})
