@@ -82,6 +82,7 @@ def test_lossy_sources_say_so(build, vectors, tmp_path, factory):
         ("PCA32,Flat", IP, "already centres"),
         ("PCA32,L2norm,Flat", L2, "already centres"),
         ("IVF4,FlatDedup", L2, "cannot give its vectors back"),
+        ("IVF4,RaBitQfs", L2, "IndexIVFRaBitQFastScan: FAISS decodes"),
     ],
 )
 def test_other_combinations_are_refused_by_name(build, tmp_path, factory, metric_type, cause):

@@ -11,6 +11,13 @@ from typing import Any
 import faiss
 import numpy as np
 
+from meanbit.adapters.faiss.parts import (
+    copy_apart,
+    files_of_lists,
+    listed_ids,
+    nested,
+    read_with_parts,
+)
 from meanbit.core.checks import Floats, Ids, Metric, as_ids, check_dim
 from meanbit.core.errors import InputError
 from meanbit.core.storage import file_version
@@ -38,6 +45,8 @@ class Contents:
     lossy: str = ""
     core: Any = None
     """The innermost index: the one that is searched."""
+    check: Callable[[], None] = lambda: None
+    """Raises if a file that the index lies in has been rewritten."""
     owners: tuple[Any, ...] = field(default=(), repr=False)
     """FAISS frees an inner index with its outer one, so the outer ones are held here."""
 
@@ -52,7 +61,7 @@ def load_plain(path: Path, *, mapped: bool = False) -> Any:
         if is_binary_file(path):
             raise InputError(f"cannot use {path}: {BINARY_SOURCE}")
         flags = faiss.IO_FLAG_MMAP_IFC | faiss.IO_FLAG_READ_ONLY if mapped else 0
-        return faiss.read_index(str(path), flags)
+        return read_with_parts(path, flags)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (RuntimeError, MemoryError) as error:
@@ -69,6 +78,10 @@ def contents_of(index: Any, *, owned: bool = False) -> Contents:
     if not isinstance(index, faiss.Index):
         raise InputError(f"a {type(index).__name__} is not a FAISS index")
     check_dim(index.d)
+    for each in nested(index):
+        for part in ("storage", "invlists"):
+            if getattr(each, part, True) is None:
+                raise _unsupported(each, f"it was saved without its {part}, so it has no vectors")
     try:
         contents = _unwrap(index, owned)
         contents.read(np.arange(min(1, len(contents.ids))))
@@ -110,9 +123,11 @@ def _innermost(index: Any, owned: bool) -> Contents:
         )
     if isinstance(index, faiss.IndexLSH):
         raise _unsupported(index, "it holds only sign bits and ranks by Hamming distance")
+    if isinstance(index, faiss.IndexIVFRaBitQFastScan):
+        raise _unsupported(index, "FAISS decodes its lists to other vectors than it searches")
     inverted = isinstance(index, faiss.IndexIVF)
     if inverted and index.ntotal:
-        ids = np.sort(inverted_ids(index))
+        ids = np.sort(listed_ids(index.invlists))
         index = _with_direct_map(index, owned)
     else:
         ids = np.arange(index.ntotal)
@@ -133,13 +148,6 @@ def _innermost(index: Any, owned: bool) -> Contents:
     )
 
 
-def inverted_ids(index: Any) -> Ids:
-    lists = index.invlists
-    sizes = ((i, lists.list_size(i)) for i in range(index.nlist))
-    parts = [faiss.rev_swig_ptr(lists.get_ids(i), size) for i, size in sizes if size]
-    return np.concatenate([np.empty(0, np.int64), *parts])
-
-
 def map_afresh(lists: Any) -> None:
     lists.set_direct_map_type(faiss.DirectMap.NoMap)
     lists.set_direct_map_type(faiss.DirectMap.Hashtable)
@@ -150,7 +158,9 @@ def _with_direct_map(index: Any, owned: bool) -> Any:
     lacks_decoder = getattr(index, "fine_quantizer", True) is None
     # FAISS leaves rows that were added without ids out of a hash table, so that is built again.
     if index.direct_map.type != faiss.DirectMap.Array or lacks_decoder:
-        index = index if owned else faiss.deserialize_index(faiss.serialize_index(index))
+        if not owned:
+            lists, index = index.invlists, copy_apart(index)
+            index.replace_invlists(lists, False)
         map_afresh(index)
         decoder = getattr(index, "pq", None) or getattr(index, "aq", None)
         if decoder is not None and getattr(index, "fine_quantizer", True) is None:
@@ -212,18 +222,24 @@ def _keeps_distances(step: Any) -> bool:
     return bool(np.allclose(gram, np.eye(len(gram)), atol=1e-3))
 
 
+class OpenFile:
+    """A file that is replaced stays readable as it was. One that is rewritten in place is not."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.handle = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.handle)
+        self.version = file_version(self.handle)
+
+    def check(self) -> None:
+        if file_version(self.handle) != self.version:
+            raise changed_while_read(self.path)
+
+
 class FlatFile:
-    """The rows of a flat index, read from its file with no mapping.
+    """The rows of a flat index, read from its file with no mapping, so that memory stays flat."""
 
-    Memory stays flat. A file that is replaced stays readable as it was, and one that is rewritten
-    in place gives an error, where a mapping would give SIGBUS.
-    """
-
-    def __init__(self, path: Path, start: int, dim: int) -> None:
-        self.path, self.start, self.dim = path, start, dim
-        self._file = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        self._version = file_version(self._file)
+    def __init__(self, file: OpenFile, start: int, dim: int) -> None:
+        self.file, self.start, self.dim = file, start, dim
 
     def __call__(self, rows: Ids) -> Floats:
         vectors = np.empty((len(rows), self.dim), np.float32)
@@ -231,9 +247,7 @@ class FlatFile:
         edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(rows)]
         for first, last in pairwise(edges if len(rows) else []):
             offset = self.start + int(rows[first]) * self.dim * 4
-            os.preadv(self._file, [vectors[first:last].data], offset)
-        if file_version(self._file) != self._version:
-            raise changed_while_read(self.path)
+            os.preadv(self.file.handle, [vectors[first:last].data], offset)
         return vectors
 
 
@@ -244,15 +258,28 @@ def changed_while_read(path: Path) -> InputError:
 def contents_of_file(path: Path) -> tuple[Contents, Any]:
     """What a FAISS file holds, and the mapped index itself."""
     version, index = file_version(path), load_plain(path, mapped=True)
+    files = [OpenFile(file) for file in (path, *files_of_lists(index))]
+    if files[0].version != version:
+        raise changed_while_read(path)
     contents = contents_of(index, owned=True)
-    count, dim = len(contents.ids), contents.dim
+    count, dim, unchecked = len(contents.ids), contents.dim, contents.read
     id_mapped = isinstance(index, faiss.IndexIDMap | faiss.IndexIDMap2)
     inner = faiss.downcast_index(index.index) if id_mapped else index
     if count and isinstance(inner, faiss.IndexFlat | faiss.IndexHNSWFlat):
         # Such a file ends with the vectors, and then the ids if it has any.
         start = path.stat().st_size - 4 * count * dim - (8 + 8 * count if id_mapped else 0)
-        direct, ends = FlatFile(path, start, dim), np.array([0, count - 1])
-        same_file = start > 0 and file_version(path) == version
-        if same_file and direct(ends).tobytes() == contents.read(ends).tobytes():
-            contents = replace(contents, read=direct)
-    return contents, index
+        direct, ends = FlatFile(files[0], start, dim), np.array([0, count - 1])
+        if start > 0 and direct(ends).tobytes() == unchecked(ends).tobytes():
+            unchecked = direct
+
+    def check() -> None:
+        for file in files:
+            file.check()
+
+    def read(rows: Ids) -> Floats:
+        check()  # A mapping of a file that has shrunk would give SIGBUS.
+        vectors = unchecked(rows)
+        check()
+        return vectors
+
+    return replace(contents, read=read, check=check), index

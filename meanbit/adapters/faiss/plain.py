@@ -11,6 +11,7 @@ from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.adapters.faiss.contents import Contents, contents_of, contents_of_file, map_afresh
 from meanbit.adapters.faiss.engine import from_score, to_score
 from meanbit.adapters.faiss.natives import write_native
+from meanbit.adapters.faiss.parts import copy_apart
 from meanbit.adapters.files import SUFFIXES, VectorTable, open_vectors
 from meanbit.core.checks import Floats, Ids, as_matrix, chunks, refuse_packed_bits
 from meanbit.core.errors import InputError
@@ -96,6 +97,7 @@ class PlainCollection(FaissCollection):
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
         if self.index is not None and not isinstance(self.contents.core, faiss.IndexFlat):
+            self.contents.check()
             return [row[row >= 0].tolist() for row in self.index.search(queries, k)[1]]
         exact = ExactSearch(queries, k, lambda q, x: similarity(q, x, self.metric))
         for part in chunks(self.count(), self.dim):
@@ -149,7 +151,10 @@ class RestoredCollection(FaissCollection):
         self.dim, self.metric, self.lossy = source.dim, source.metric, source.lossy
         self.metric_type, self.renumbers = source.metric_type, source.renumbers
         self._path, self.noise = path, source.noise
-        self._template = source.index
+        source.contents.check()
+        self._template = None if source.index is None else copy_apart(source.index)
+        if self._template is not None:
+            self._template.reset()
         start = of_file(path, None) if path.exists() else source
         held = start.scan(None, start.count())[0]
         self._records = dict(zip(held.ids, held.vectors, strict=True))
@@ -189,8 +194,7 @@ class RestoredCollection(FaissCollection):
             with replacing(self._path) as file:
                 np.savez(file, vectors=batch.vectors, **named)
         else:
-            index = faiss.deserialize_index(faiss.serialize_index(self._template))
-            index.reset()
+            index = copy_apart(self._template)
             if (lists := faiss.try_extract_index_ivf(index)) is not None:
                 lists.set_direct_map_type(faiss.DirectMap.NoMap)  # which takes any ids
             if positional:
