@@ -1,6 +1,5 @@
 """The wrapper beside a plain FAISS index, in every layout."""
 
-import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -123,10 +122,13 @@ def test_tuned_search_meets_its_recall_under_any_filter(upgrade, build, vectors,
 
 def test_plain_writers_cannot_save_it_without_its_space(upgrade, build, tmp_path):
     index = upgrade(build())
+    assert isinstance(index, faiss.Index)
+    (tmp_path / "bare.faiss").write_bytes(b"kept")
     with pytest.raises((TypeError, AssertionError)):
         faiss.write_index(index, str(tmp_path / "bare.faiss"))
-    with pytest.raises(InputError, match="write_index"):
-        pickle.dumps(index)
+    with pytest.raises((TypeError, AssertionError)):
+        faiss.serialize_index(index)
+    assert (tmp_path / "bare.faiss").read_bytes() == b"kept"
 
 
 def test_a_second_writer_cannot_silently_undo_the_first(upgrade, build, vectors, tmp_path):

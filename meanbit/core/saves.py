@@ -52,10 +52,12 @@ class Saves:
     def __init__(self) -> None:
         self._seen: dict[Path, _Seen] = {}
 
-    def copy(self) -> "Saves":
-        twin = Saves()
-        twin._seen = self._seen.copy()
-        return twin
+    def inherit(self, other: "Saves") -> None:
+        """For a copy of an index. It counts edits anew, so its next save counts as a change."""
+        self._seen = {
+            path: seen._replace(held=seen.held._replace(edits=None))
+            for path, seen in other._seen.items()
+        }
 
     def note(self, place: Place, version: object, held: Held) -> None:
         """For a read, `version` is taken first, so that a racing save never passes as seen."""

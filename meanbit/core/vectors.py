@@ -109,6 +109,10 @@ class VectorFile:
             self._write(draft, slots)
         return path
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Rows never change, so they are shared. Later ones go to a spool of the copy's own."""
+        return replace(self, spool=_Spool(self.row_bytes))
+
     def __len__(self) -> int:
         return len(self.saved) + len(self.added)
 

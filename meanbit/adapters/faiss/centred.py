@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,18 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.adapters.faiss.contents import Contents, contents_of, load_plain, transforms_of
+from meanbit.adapters.faiss.contents import (
+    Contents,
+    contents_of,
+    load_plain,
+    map_afresh,
+    transforms_of,
+)
 from meanbit.adapters.faiss.engine import from_score, refuse_unknown, to_score
 from meanbit.adapters.faiss.natives import write_native
 from meanbit.adapters.faiss.notes import side_folder
 from meanbit.adapters.faiss.numbering import selector_of
+from meanbit.adapters.faiss.parts import copy_apart
 from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, check_k, chunks
 from meanbit.core.errors import SpaceError
@@ -87,6 +95,17 @@ class CentredFloats:
         core.ntotal = self._index.ntotal = count
         faiss.copy_array_to_vector(keys, self._index.id_map)
         self._index.construct_rev_map()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CentredFloats":
+        twin = copy(self)
+        twin._owner, twin._lengths = None, self._lengths.copy()
+        twin.core = twin._index = copy_apart(self.core)
+        if self._index is self.core:
+            map_afresh(twin.core)
+        else:
+            twin._hold(twin.core, faiss.vector_to_array(self._index.id_map))
+            twin._dead = self._dead
+        return twin
 
     def __len__(self) -> int:
         return len(self._lengths)

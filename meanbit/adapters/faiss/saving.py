@@ -1,5 +1,6 @@
 """Reading and writing upgraded indexes, whichever engine holds them."""
 
+import copyreg
 import json
 import re
 from pathlib import Path
@@ -19,6 +20,7 @@ from meanbit.core.drift import DriftMonitor
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.folder import MANIFEST, folder_place
 from meanbit.core.index import Index
+from meanbit.core.pickling import reduced
 from meanbit.core.saves import Held, Place
 from meanbit.core.storage import StrPath
 
@@ -188,3 +190,6 @@ def _drafts_of(path: Path) -> list[Path]:
     """What killed saves left of a single file."""
     draft = re.compile(rf"\.{re.escape(path.name)}\.[0-9a-f]{{32}}\.tmp")
     return [each for each in path.parent.glob(".*.tmp") if draft.fullmatch(each.name)]
+
+
+copyreg.pickle(UpgradedIndex, lambda index: reduced(index, write_index, read_index))

@@ -1,8 +1,9 @@
 """An upgraded index with the methods, ids and scores of a FAISS index."""
 
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import faiss
 import numpy as np
@@ -29,8 +30,8 @@ _MAX_KEY = 2**63 - 1
 class UpgradedIndex:
     """Made by `wrap` or `read_index`. It takes original vectors and is safe among threads.
 
-    It is neither a subclass nor a proxy of a FAISS index, so `faiss.write_index` refuses it
-    instead of saving an inner index without its Space.
+    It passes for a `faiss.Index`, but holds no pointer for FAISS's own functions to follow. So
+    `faiss.write_index` refuses it, instead of saving an inner index without its Space.
     """
 
     is_trained = True
@@ -87,8 +88,23 @@ class UpgradedIndex:
     def __repr__(self) -> str:
         return f"UpgradedIndex(ntotal={self.ntotal}, space={self.space!r})"
 
-    def __reduce__(self) -> NoReturn:
-        raise InputError("an upgraded index cannot be pickled or copied. Save it with write_index")
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return faiss.Index
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UpgradedIndex":
+        with self.lock:
+            memo[id(self.space)] = self.space
+            for part in vars(self.engine).values():
+                if isinstance(part, faiss.IndexBinary):  # which FAISS gives no deep copy
+                    memo[id(part)] = faiss.deserialize_index_binary(
+                        faiss.serialize_index_binary(part)
+                    )
+            engine = deepcopy(self.engine, memo)
+            twin = UpgradedIndex(engine, self.metric_type, self.numbering, self.next_key)
+            twin.labels, twin.monitor, twin.name = self.labels.copy(), self.monitor, self.name
+            twin.saves.inherit(self.saves)
+        return twin
 
     def train(self, x: ArrayLike) -> None:
         """Nothing to do: the Space is the training."""

@@ -1,9 +1,10 @@
 """The public face of the index: checks, locking, and the choice of how to answer."""
 
 import threading
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,7 +27,9 @@ from meanbit.core.index.roster import MAX_ROWS
 from meanbit.core.index.snapshot import Snapshot, Tuning
 from meanbit.core.index.tuner import kept_in_tune, tuned
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
+from meanbit.core.matrix import aligned
 from meanbit.core.parallel import cores, in_parallel
+from meanbit.core.pickling import reduced
 from meanbit.core.ranges import range_by_search
 from meanbit.core.saves import Held, Saves
 from meanbit.core.space import Space
@@ -68,6 +71,22 @@ class Index:
 
     def __repr__(self) -> str:
         return f"Index({len(self):,} vectors, rescore={self.rescore!r}, space={self.space!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = type(self)(self.space, None, self.threads)
+        with self._writing:
+            state, twin.attachment = self._state, self.attachment
+            twin.saves.inherit(self.saves)
+            # Of a snapshot, only the buffers that writes append to are not for sharing.
+            blocks = aligned(state.layout.blocks.shape, np.uint8)
+            blocks[:] = state.layout.blocks
+            layout = replace(state.layout, blocks=blocks, slots=state.layout.slots.copy())
+            roster, vectors = deepcopy((state.roster, state.vectors))
+        twin._state = replace(state, layout=layout, roster=roster, vectors=vectors)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *reduced(self, Index.save, type(self).load), {"threads": self.threads}
 
     @property
     def rescore(self) -> Rescore | None:
