@@ -13,7 +13,6 @@ import pytest
 
 import meanbit
 from meanbit.adapters.faiss import read_index, wrap, write_index
-from meanbit.adapters.faiss.companions import read_rows, write_rows
 from meanbit.adapters.registry import open_store
 from meanbit.core import storage
 from meanbit.core.errors import InputError
@@ -40,10 +39,7 @@ def write(name):
     index.remove_ids([3, 50])
     found, ids = index.search(VECTORS[:4], 5, candidates=len(VECTORS))
     hits = {"scores": found.tolist(), "ids": ids.tolist()}
-    rows = {0: ["a", "text", {"page": 1}]}
-    write_rows(
-        STORED / name / "rows.json", rows, lambda: write_index(index, STORED / name / "index")
-    )
+    write_index(index, STORED / name / "index")
     (STORED / name / "hits.json").write_text(json.dumps(hits) + "\n")
     for lock in (STORED / name).rglob("*.lock"):
         lock.unlink()
@@ -58,7 +54,6 @@ def test_a_stored_index_gives_the_same_hits(name):
     np.testing.assert_allclose(index.reconstruct_n(), np.delete(VECTORS, [3, 50], 0), atol=1e-5)
     stale = open_store(index).open(None).scan(None, len(VECTORS), check=True)[0].stale
     assert stale is None or not stale.any()
-    assert read_rows(STORED / name / "rows.json", index) == {0: ["a", "text", {"page": 1}]}
 
 
 @pytest.mark.parametrize("name", [name for name in STORES if name != "v1-index"])

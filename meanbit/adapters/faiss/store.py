@@ -233,8 +233,8 @@ class FileStore(Store):
         if documents.documents_of(Path(move.to)):
             return [
                 f"{move.to} was saved by a framework, whose documents a rollback cannot carry. "
-                "Load it once more, and make a plain store of it with LangChain's to_plain() or "
-                "LlamaIndex's embedded_nodes(index)."
+                "Load it once more with check_source=False, and make a plain store of it with "
+                "LangChain's to_plain() or LlamaIndex's embedded_nodes(index)."
             ]
         if move.restored is None:
             return [f"Load {move.source} again, as before. The target stays as it is."]
