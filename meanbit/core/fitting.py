@@ -22,7 +22,9 @@ from meanbit.core.checks import (
 from meanbit.core.codecs import codec_class
 from meanbit.core.codecs.base import Training
 from meanbit.core.errors import InputError
+from meanbit.core.evaluation.forecast import forecast
 from meanbit.core.exact import lengths
+from meanbit.core.extent import common_length, is_lopsided, learn_gauges, usual_rows
 from meanbit.core.frame import Frame, normalised
 from meanbit.core.projection import Projection, keeping
 from meanbit.core.sampling import sample_rows
@@ -31,6 +33,8 @@ from meanbit.core.space import Space
 
 FIT_ROWS = 20_480
 _ENOUGH_QUERIES = 16
+_LEAST_MEASURED, _MEASURED_ROWS = 200, 4096
+_USUAL_CANDIDATES = 200  # Of that many rows. Embeddings of text take about half.
 
 
 def fit(
@@ -64,11 +68,10 @@ def fit(
     rows = as_vectors(whole[sample_rows(len(whole), FIT_ROWS, seed)], dim)
     refuse_packed_bits(rows, "sample")
 
-    normal = normalised(rows, metric, scores, parts)
-    if metric == "cosine" and (directed := normal.any(1)).any():
-        rows, normal = rows[directed], normal[directed]
+    rows, normal = _teaching(rows, normalised(rows, metric, scores, parts), metric, scores)
     mean = _mean(normal, parts)
-    distances = lengths(normal - mean).astype(np.float64)
+    centred = normal - mean
+    distances = lengths(centred).astype(np.float64)
     spread, reach = float(np.mean(distances**2)), float(distances.max())
     if scores == "centred" and spread < 1e-10:
         raise InputError(
@@ -78,9 +81,10 @@ def fit(
     frame = Frame(metric, scores, mean, None, spread, reach, parts, None, None, codec != "binary")
     if queries is not None:
         asked = as_vectors(queries, dim, nonzero=nonzero, name="queries")
+        asked, directed = _teaching(asked, frame.normalise(asked), metric, scores)
         # The mean of a few queries is mostly their topics, so it stays near the corpus mean.
         trust = np.float32(min(1, (len(asked) - 1) / (_ENOUGH_QUERIES - 1)))
-        query_mean = trust * _mean(frame.normalise(asked), parts) + (1 - trust) * mean
+        query_mean = trust * _mean(directed, parts) + (1 - trust) * mean
         frame = replace(frame, query_mean=query_mean)
     if projection:
         axes = projection.learn(frame.centre(normal, mean), seed)
@@ -91,9 +95,39 @@ def fit(
     if codec is None:
         return Space(frame, None, size, len(rows))
 
+    if scores == "original":
+        # Signs keep no length, so they serve only rows as long as those that they were fitted to.
+        by_length = codec != "allocated" and metric != "cosine" and not projection
+        shell = common_length(rows, spread**0.5) if by_length else None
+        frame = replace(frame, gauges=learn_gauges(centred, seed), shell=shell)
+    del centred
     points = frame.points(frame.prepare(rows))
     training = Training(frame.geometry, points, frame.anchor, size, rotation, seed)
-    return Space(frame, codec_class(codec).fit(training), size, len(rows))
+    space = Space(frame, codec_class(codec).fit(training), size, len(rows))
+    if is_lopsided(points, frame.anchor * (metric == "dot")):
+        return replace(space, shortlist_share=_shortlist_share(space, rows, seed))
+    return space
+
+
+def _teaching(
+    rows: Floats, normal: Floats, metric: Metric, scores: Scores
+) -> tuple[Floats, Floats]:
+    """The rows to learn from, as given and normalised. Centred scores are defined by them all."""
+    if scores == "centred":
+        return rows, normal
+    kept = normal.any(1) if metric == "cosine" and normal.any() else np.ones(len(rows), np.bool_)
+    kept[kept] = usual_rows(normal if kept.all() else normal[kept])
+    return (rows, normal) if kept.all() else (rows[kept], normal[kept])
+
+
+def _shortlist_share(space: Space, rows: Floats, seed: int) -> float:
+    """The share of the sample that its searches must rescore; 0 if usual shortlists will do."""
+    some = rows[sample_rows(len(rows), _MEASURED_ROWS, seed)]
+    usual = _USUAL_CANDIDATES * (len(some) / _MEASURED_ROWS) ** 0.5
+    if len(some) < _LEAST_MEASURED:
+        return 0.0
+    needed = forecast(space, some, most_candidates=len(some), seed=seed).candidates or len(some)
+    return needed / len(some) if needed > usual else 0.0
 
 
 def _mean(normal: Floats, blocks: tuple[Block, ...] | None) -> Floats:

@@ -43,6 +43,8 @@ class Frame:
     projection: Projection | None
     axes: Floats | None  # The projection's rows.
     centres_codes: bool
+    gauges: Floats | None = None  # See `extent.learn_gauges`.
+    shell: tuple[float, float] | None = None  # The lengths that sign codes take rows to lie within.
 
     def __post_init__(self) -> None:
         for array in (self.mean, self.query_mean):
@@ -68,6 +70,7 @@ class Frame:
             radius if radius > 1e-6 * size else size or 1.0,
             euclid=self.metric == "euclid",
             on_sphere=self.metric == "cosine" and self.axes is None,
+            length=sum(self.shell) / 2 if self.shell else None,
         )
 
     @cached_property
@@ -86,7 +89,14 @@ class Frame:
         if self.scores == "centred":
             return np.zeros(len(rows), np.bool_)
         normal = self.normalise(rows)
-        far = np.ravel(lengths(normal - self.mean) > _STRAY_MARGIN * self.reach)
+        centred = normal - self.mean
+        far = lengths(centred)[:, 0] > _STRAY_MARGIN * self.reach
+        if self.gauges is not None:
+            with np.errstate(over="ignore"):
+                far |= lengths(centred @ self.gauges.T)[:, 0] > 1
+        if self.shell:
+            sizes = lengths(rows)[:, 0]
+            far |= (sizes < self.shell[0]) | (sizes > self.shell[1])
         return far | ~normal.any(1) if self.metric == "cosine" else far
 
     def centre(self, normal: Floats, mean: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """The Space: everything that must be the same for writer and reader."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +33,8 @@ class Space:
     coder: Codec | None
     code_bytes: int
     sample_size: int
+    # The share of all rows that a search must rescore, if `fit` found that codes rank them badly.
+    shortlist_share: float = 0.0
 
     @property
     def dim(self) -> int:
@@ -100,6 +103,10 @@ class Space:
             f"Space(dim={self.dim}, metric={self.metric!r}, scores={self.scores!r}, "
             f"codec={self.codec!r}, code_bytes={self.code_bytes}, fingerprint={self.fingerprint!r})"
         )
+
+    def least_candidates(self, rows: int) -> int:
+        """How many of `rows` an untuned search must rescore at least; 0 for ordinary data."""
+        return math.ceil(self.shortlist_share * rows)
 
     def check(self, vectors: ArrayLike, name: str = "vectors") -> Floats:
         """The vectors as float32 (n, dim), or an error that names the bad row."""

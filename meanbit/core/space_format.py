@@ -35,7 +35,18 @@ def content(space: "Space") -> tuple[dict[str, Any], Arrays]:
         "blocks": frame.blocks and [asdict(block) for block in frame.blocks],
         "projection": frame.projection and asdict(frame.projection),
     }
-    arrays = {"mean": frame.mean, "query_mean": frame.query_mean, "projection": frame.axes}
+    # Left out when unset, so that a Space without them keeps its fingerprint.
+    optional = {
+        "shell": frame.shell and list(frame.shell),
+        "shortlist_share": space.shortlist_share,
+    }
+    settings |= {name: value for name, value in optional.items() if value}
+    arrays = {
+        "mean": frame.mean,
+        "query_mean": frame.query_mean,
+        "projection": frame.axes,
+        "gauges": frame.gauges,
+    }
     present = {name: array for name, array in arrays.items() if array is not None}
     return settings, {**present, **(space.coder.arrays() if space.coder else {})}
 
@@ -44,14 +55,18 @@ def write(space: "Space") -> bytes:
     return storage.pack("Space", VERSION, *content(space))
 
 
-def read(data: bytes) -> tuple[Frame, Codec | None, int, int]:
+def read(data: bytes) -> tuple[Frame, Codec | None, int, int, float]:
     settings, arrays = storage.unpack("Space", VERSION, data)
     with storage.parsing("Space"):
         frame, name = _frame(settings, arrays), settings["codec"]
         dim = frame.projection.dim if frame.projection else len(frame.mean)
         size = check_settings(dim, frame.scores, frame.metric, name, settings["code_bytes"])
         coder = None if name is None else codec_class(name).read(frame.geometry, size, arrays)
-        return frame, coder, size, check_count("sample_size", settings["sample_size"], 1, 1 << 62)
+        rows = check_count("sample_size", settings["sample_size"], 1, 1 << 62)
+        share = float(settings.get("shortlist_share", 0))
+        if not 0 <= share <= 1:
+            raise ValueError("the shortlist's share is out of range")
+        return frame, coder, size, rows, share
 
 
 def _frame(settings: dict[str, Any], arrays: Arrays) -> Frame:
@@ -63,6 +78,9 @@ def _frame(settings: dict[str, Any], arrays: Arrays) -> Frame:
     projection = Projection(**settings["projection"]) if settings["projection"] else None
     if not (0 <= settings["spread"] < 1e31 and 0 <= settings["reach"] < 1e31):
         raise ValueError("the spread is out of range")
+    shortest, longest = map(float, settings.get("shell", (0, 0)))
+    if not 0 <= shortest <= longest < 1e31:
+        raise ValueError("the lengths are out of range")
     return Frame(
         settings["metric"],
         settings["scores"],
@@ -74,4 +92,6 @@ def _frame(settings: dict[str, Any], arrays: Arrays) -> Frame:
         projection,
         take(arrays, "projection", np.float32, projection.dim, dim) if projection else None,
         centres_codes=settings["codec"] != "binary",
+        gauges=take(arrays, "gauges", np.float32, None, dim) if "gauges" in arrays else None,
+        shell=(shortest, longest) if longest else None,
     )

@@ -24,6 +24,7 @@ class Geometry:
     radius: float  # The usual length of a point; never zero.
     euclid: bool
     on_sphere: bool  # origin + point has length 1.
+    length: float | None = None  # What it nearly has, if the metric leaves that to the user.
 
     @property
     def dim(self) -> int:

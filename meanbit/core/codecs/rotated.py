@@ -21,7 +21,7 @@ from meanbit.core.storage import Arrays, take
 
 _ITQ_ROWS = 8192
 _ITQ_ROUNDS = 12
-_MOST_STRETCH = 32
+_MOST_STRETCH = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +78,8 @@ class Rotated(Signs):
         return self.geometry.queries(asked) @ self._for_queries
 
     @property
-    def normalises(self) -> bool:
-        return False  # The stretched axis already tells what the length would.
+    def length(self) -> None:
+        return None  # The stretched axis already tells what the length would.
 
     def signed(self, points: Floats) -> Floats:
         # Under euclid there is one column more than there are bits; it holds a like share of each.

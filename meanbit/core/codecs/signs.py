@@ -24,7 +24,7 @@ def pack_signs(values: Floats) -> Codes:
 
 @dataclass(frozen=True, eq=False)
 class Signs(Codec):
-    """Decodes to `scale` times the signs, and back onto the sphere under cosine."""
+    """Decodes to `scale` times the signs, and back onto the sphere if the sample lay on one."""
 
     geometry: Geometry
     scale: float
@@ -52,8 +52,9 @@ class Signs(Codec):
         return {"scale": np.array([self.scale], np.float32), **self.ranges.arrays()}
 
     @property
-    def normalises(self) -> bool:
-        return self.geometry.on_sphere
+    def length(self) -> float | None:
+        """What decoded vectors are normalised to."""
+        return 1.0 if self.geometry.on_sphere else self.geometry.length
 
     def signed(self, points: Floats) -> Floats:
         """The values whose signs are kept."""
@@ -72,7 +73,7 @@ class Signs(Codec):
 
     def decode(self, codes: Codes) -> Floats:
         points, origin = self._points(codes), self.geometry.origin
-        return unit(points + origin) - origin if self.normalises else points
+        return unit(points + origin) * self.length - origin if self.length else points
 
     def scan_rows(self, codes: Codes) -> Codes:
         gain, along = self._cached(codes)
@@ -100,7 +101,7 @@ class Signs(Codec):
             axes=None if basis is None else ByteMatrix.of(basis),
             trellis=Trellis(columns, edges.astype(np.int32), books),
             ranges=self.ranges,
-            inner=geometry.origin if self.normalises else zero,
+            inner=geometry.origin if self.length else zero,
             anchor=zero,
             lift=float(geometry.euclid),
             curve=0.0,
@@ -113,10 +114,13 @@ class Signs(Codec):
         return signs if basis is None else signs @ basis
 
     def _cached(self, codes: Codes) -> tuple[Floats, Floats]:
-        """The scan's `scale` and `along`: 1 / length under cosine, -length^2 / 2 under euclid."""
+        """The scan's `scale`, which normalises, and `along`, which makes a distance a product."""
         gain, along = np.ones(len(codes), np.float32), np.zeros(len(codes), np.float32)
-        if self.normalises:
-            gain /= np.maximum(lengths(self._points(codes) + self.geometry.origin)[:, 0], 1e-6)
+        if self.length:
+            whole = self._points(codes) + self.geometry.origin
+            gain /= np.maximum(lengths(whole)[:, 0] / self.length, 1e-6)
+            if self.geometry.euclid:
+                along += whole @ self.geometry.origin
         elif self.geometry.euclid:
             along -= lengths(self._points(codes))[:, 0] ** 2 / 2
         return gain, along

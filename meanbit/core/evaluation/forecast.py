@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from meanbit.core.checks import Codes, Floats, Ids, check_count, chunks
 from meanbit.core.errors import InputError
@@ -133,7 +133,8 @@ def forecast(
     if given is not None:
         return coded.forecast(given[sample_rows(len(given), MAX_QUERIES, seed)], target)
     own = sample_rows(len(rows), _STAND_INS, seed)
-    blended = blends(space, rows[own], _BLENDS, seed)
+    usual = own[~coded.strays[own]]
+    blended = blends(space, rows[usual if len(usual) else own], _BLENDS, seed)
     harder = coded.forecast(blended, target) if len(blended) else None
     return coded.forecast(rows[own], documents_target(target), own, harder)
 
@@ -162,9 +163,13 @@ class _CodedSample:
 
         measured, depths, thinner = [], [], []
         for number, (exact, rough) in enumerate(self._scores(asked)):
-            error = np.abs(rough - exact)
+            error = np.where(self.strays, 0, np.abs(rough - exact))
             if own is not None:
                 exact[own[number]] = rough[own[number]] = -np.inf
+            if self.strays.any():
+                # A search scores these exactly, beside its shortlist.
+                wanted = exact[self.strays] >= np.partition(exact, -k)[-k]
+                rough[self.strays] = np.where(wanted, np.inf, -np.inf)
             depth, order = _depths(exact, rough, k, 2 * most)
             depths.append(depth)
             best = exact[order[: min(_OVERSAMPLING * k, most)]] >= _less_rounding(exact.max())
@@ -194,6 +199,11 @@ class _CodedSample:
             _depths=found,
             _blends=harder,
         )
+
+    @cached_property
+    def strays(self) -> NDArray[np.bool_]:
+        parts = chunks(len(self.rows), self.space.dim)
+        return np.concatenate([self.space.frame.strays(self.rows[part]) for part in parts])
 
     @cached_property
     def _codes(self) -> Codes:
