@@ -110,18 +110,28 @@ def test_the_journal_stays_small_and_a_reader_left_behind_reloads(connect, pair,
 
 def test_a_write_that_outlasts_its_lease_calls_readers_back(pair, rows, monkeypatch):
     writer, reader = pair
-    call, later = Table.call, time.time() + 5
+    call, later = Table.call, time.time_ns() + 5 * 10**9
 
     async def slow(table, name, **arguments):
         if name == "_add" and arguments["ids"] == ["late"]:
             monkeypatch.setattr(journal.Lease, "age", lambda _: 1000)
-            monkeypatch.setattr(journal.time, "time", lambda: later)
+            monkeypatch.setattr(table.link.api, "heartbeat", lambda: later)
             reader.warm()
         return await call(table, name, **arguments)
 
     monkeypatch.setattr(Table, "call", slow)
     writer.add(["late"], rows[400])
     assert nearest(reader, rows[400]) == ["late"]
+
+
+@pytest.mark.parametrize("skew", [-7200, 7200])
+def test_the_clients_clocks_do_not_matter(connect, pair, rows, monkeypatch, skew):
+    writer, reader, now = wrap(connect()).get_collection("docs"), pair[1], time.time
+    for row in range(400, 403):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda: now() + skew)
+            writer.add([str(row)], rows[row])
+        assert nearest(reader, rows[row]) == [str(row)]
 
 
 def test_a_forked_worker_takes_a_lease_of_its_own(connect, pair, rows, monkeypatch):

@@ -6,11 +6,14 @@ import socket
 import numpy as np
 import pytest
 
+import meanbit
 from integration.chroma import support
+from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import OLD_VECTORS, checksums, embedded, names
 from meanbit.adapters.chroma import renames, view, wrap
 from meanbit.adapters.contract import Batch, Layout, Move
 from meanbit.adapters.registry import open_store
+from meanbit.core.content import close_rows
 from meanbit.core.errors import InputError
 
 
@@ -116,6 +119,26 @@ def test_floats_are_copied_to_the_last_digit(plain, copied, rows):
     batch = source.read(names(600))
     target.write(target.encode(batch))
     assert target.read(names(600)).extras == batch.extras
+
+
+@pytest.mark.parametrize("distance", ["cosine", "ip", "l2"])
+def test_vectors_come_back_within_the_stated_rounding(plain, rows, distance):
+    vectors = rows[:200] * np.logspace(-6, 4, 32, dtype=np.float32)
+    vectors[::3, 5], vectors[:100, -1] = 0, 1e-3
+    vectors *= np.logspace(-8, 8, 200, dtype=np.float32)[:, None]
+    plain.create_collection("docs", metadata={"hnsw:space": distance}).add(names(200), vectors)
+    store = open_store(plain, write=True)
+    source = store.open("docs")
+    views = [source]
+    for name, settings in LAYOUTS.items():
+        space = meanbit.fit(rows, metric=source.metric, **settings)
+        views.append(store.create(name, source, Layout(space.scores), space))
+        views[-1].write(views[-1].encode(Batch(names(200), vectors)))
+    for each in views:
+        back = each.read(names(200)).vectors
+        assert close_rows(vectors, back, each.tolerance, each.noise).all()
+        assert each.tolerance == 0 or (back != vectors).any()
+        assert not close_rows(vectors * (1 + 1e-4), back, each.tolerance, each.noise).any()
 
 
 def test_a_walk_gives_each_id_once_at_any_limit(copied, monkeypatch):

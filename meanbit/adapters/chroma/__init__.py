@@ -25,7 +25,7 @@ __all__ = ["AsyncWrappedCollection", "WrappedClient", "WrappedCollection", "wrap
 def wrap(client: Any, *, refresh: float = 1.0, monitor: DriftMonitor | None = None) -> Any:
     """Wrap a Chroma client or collection, blocking or async. The result has the same methods.
 
-    Other clients' writes to a compact collection, and a cut-over, show within `refresh` seconds.
+    Other clients' writes to a compact collection show within `refresh` seconds.
     Wrapping a wrapper returns it as it is.
     """
     if isinstance(refresh, bool) or not isinstance(refresh, int | float) or not refresh >= 0:

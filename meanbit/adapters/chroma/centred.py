@@ -13,7 +13,7 @@ from meanbit.core.space import Space
 
 
 class Centred(Upgraded):
-    """Until a stream freezes, its records hold uncentred unit vectors and are marked as early.
+    """Until a stream freezes, its records hold uncentred unit vectors and packed originals.
 
     Encoding them again reads and then writes, and Chroma has no compare-and-set. So early writes,
     the freeze and that rewrite each hold the companion's lock; later writes need none.
@@ -49,9 +49,8 @@ class Centred(Upgraded):
         async with self.companion.locked() as keep:
             if await self.companion.read(["settled"]):
                 return
-            async for reply in self._pages(["metadatas"], where={EARLY: True}):
-                vectors = form.packing.vectors(reply["ids"], reply["metadatas"])
-                embeddings = list(form.encode(vectors)[0])
+            async for reply in self._pages(list(form.needs)):
+                embeddings = list(form.settled(reply))
                 await keep()
                 await self.table.write(
                     "_update",
@@ -84,8 +83,8 @@ class Centred(Upgraded):
             lost += len(rows)
         return lost > 0
 
-    async def _pages(self, include: list[str], **filters: Any) -> AsyncIterator[Reply]:
-        names = await self.table.ids(**filters)
+    async def _pages(self, include: list[str]) -> AsyncIterator[Reply]:
+        names = await self.table.ids()
         for part in slices(len(names), min(250, await self.batch_rows())):
             reply = await self.table.get(names[part], include)
             if reply["ids"]:

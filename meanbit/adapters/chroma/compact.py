@@ -9,7 +9,7 @@ import numpy as np
 from meanbit.adapters.chroma.companion import Companion, Origin, Tuning
 from meanbit.adapters.chroma.follower import Follower
 from meanbit.adapters.chroma.forms import CompactForm
-from meanbit.adapters.chroma.link import Reply, Table, slices
+from meanbit.adapters.chroma.link import Reply, Table, only, slices
 from meanbit.adapters.chroma.mirror import Shortlist
 from meanbit.adapters.chroma.upgraded import Upgraded, to_distances
 from meanbit.core.checks import MAX_K, Floats
@@ -127,14 +127,19 @@ class Compact(Upgraded):
         return [name for name in await self.table.ids(**filters) if name in wanted]
 
     async def _fetch(self, names: list[str], columns: list[str]) -> Reply:
-        if not names:
-            return {"ids": []} | {column: [] for column in columns}
-        return await self.table.get(names, columns)
+        """Those of the records that exist and are sound, with their originals as "vectors"."""
+        empty: Reply = {column: [] for column in ("ids", *columns)}
+        stored = await self.table.get(names, columns) if names else empty
+        vectors, sound = await self.link.compute(self.form.originals, stored)
+        if not sound.all():
+            self.follower.report(only(stored, ~sound)["ids"])
+            stored, vectors = only(stored, sound), vectors[sound]
+        return stored | {"vectors": vectors}
 
     async def _shortlist(
         self, queries: Floats, count: int, among: list[str] | None, columns: list[str]
     ) -> tuple[Reply, list[Shortlist]]:
-        """Each query's candidates and their records, past any that were deleted meanwhile."""
+        """Each query's candidates and their records, past any deleted or damaged meanwhile."""
         rounds = 0
         while True:
             mirror = await self.follower.mirror(float("inf"))
@@ -151,7 +156,7 @@ class Compact(Upgraded):
         self, queries: Floats, k: int, stored: Reply, found: list[Shortlist] | None
     ) -> list[Reply]:
         """The best k for each query among its own `found`, or else among all that is `stored`."""
-        vectors = self.form.originals(stored)
+        vectors = stored["vectors"]
         rows = np.arange(len(vectors))
         if found is None:
             scored = [(rows, scores) for scores in self._score(queries, vectors)]

@@ -1,5 +1,6 @@
 """Keep the mirror of a compact collection equal to Chroma, through writes from any client."""
 
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from chromadb.errors import NotFoundError
 
 from meanbit.adapters.chroma.companion import REPAIR, Companion, Tuning
-from meanbit.adapters.chroma.forms import STAMP, CompactForm
+from meanbit.adapters.chroma.forms import STAMP, CompactForm, damage
 from meanbit.adapters.chroma.journal import Journal, Lease
 from meanbit.adapters.chroma.link import Reply, Table, slices
 from meanbit.adapters.chroma.mirror import Mirror
@@ -15,6 +16,7 @@ from meanbit.core.errors import SpaceError
 
 _PAGE_VALUES = 200_000
 _NEVER = float("-inf")
+_log = logging.getLogger("meanbit")
 
 
 def _landed(stamps: list[str], reply: Reply) -> int:
@@ -37,6 +39,7 @@ class Follower:
         self._lock = table.link.lock()
         self._mirror: Mirror | None = None
         self._polled = _NEVER
+        self._reported: set[str] = set()
 
     async def write(self, method: str, columns: dict[str, Any]) -> None:
         """Write one request's records, whose metadatas we own."""
@@ -93,12 +96,18 @@ class Follower:
             return self._mirror
 
     async def forget(self, names: Sequence[str] | None) -> None:
-        """Drop those of these records that are gone from Chroma. None: all that are."""
+        """Drop those of these records that are gone or damaged. None: all that are gone."""
         async with self._lock:
             if self._mirror is not None and names is None:
                 self._mirror.keep_only(await self.table.ids())
             elif self._mirror is not None and names:
                 await self._reread(self._mirror, names)
+
+    def report(self, damaged: Sequence[str]) -> None:
+        """Say, once for each, that searches leave these records out."""
+        if new := [name for name in damaged if name not in self._reported]:
+            self._reported.update(new)
+            _log.warning("searches leave out what they cannot read: %s", damage(new))
 
     async def _companion_gone(self) -> SpaceError:
         # If the collection itself was deleted, this raises Chroma's own error.
@@ -156,4 +165,13 @@ class Follower:
             mirror.remove(list(set(names[part]).difference(reply["ids"])))
 
     async def _put(self, mirror: Mirror, reply: Reply) -> None:
-        await self.table.link.compute(lambda: mirror.put(reply["ids"], self.form.codes(reply)))
+        def put() -> None:
+            names, codes = self.form.codes(reply)
+            mirror.put(names, codes)
+            self._reported.difference_update(names if self._reported else ())
+            if len(names) < len(reply["ids"]):
+                damaged = sorted(set(reply["ids"]).difference(names))
+                mirror.remove(damaged)
+                self.report(damaged)
+
+        await self.table.link.compute(put)

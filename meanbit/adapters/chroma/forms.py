@@ -1,17 +1,20 @@
 """How a user's vector becomes a Chroma record, and back. No I/O."""
 
 import itertools
+import re
 import secrets
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 from pybase64 import b64decode, b64encode_as_string
 
 from meanbit.adapters.chroma.link import Reply
 from meanbit.core.checks import Codes, Floats
-from meanbit.core.errors import InputError, SpaceError
+from meanbit.core.errors import InputError
 from meanbit.core.exact import unit
 from meanbit.core.space import Space
 
@@ -25,11 +28,14 @@ STAMP, EARLY = f"{PREFIX}t", f"{PREFIX}e"
 # entry past 1,002 bytes takes a 4,096-byte page of its own, so values stay under that or fill it.
 _SMALL_VALUE = 900
 _SERIAL_CHARS = 8
+_SERIAL = re.compile(r"[0-9a-f]{8}")
 _LARGE_VALUE = 4096 - _SERIAL_CHARS
 
 _FAINT = 2.0**-30
 # The ranges of a mantissa, an exponent, and a distance between vectors no longer than 1.
 _TAIL_CENTRE, _TAIL_REACH = (0.75, 0, 1), (0.26, 51, 1.01)
+# In place of all three, where the original is lost.
+_LOST = -1
 
 
 def to_text(data: Any) -> str:
@@ -42,7 +48,7 @@ def refuse_our_keys(metadatas: Sequence[Record | None] | None) -> None:
             if key.startswith(PREFIX):
                 raise InputError(
                     f"metadatas: row {row} has the key {key!r}. "
-                    f"Keys that start with {PREFIX!r} are meanbit's; choose another name"
+                    f"Keys that start with {PREFIX!r} are meanbit's; leave it out or rename it"
                 )
 
 
@@ -50,15 +56,32 @@ def users_part(record: Record | None) -> Record | None:
     return record and ({k: v for k, v in record.items() if k[:3] != PREFIX} or None)
 
 
-def damaged(name: str) -> SpaceError:
-    return SpaceError(
-        f"the stored vector of record {name!r} is missing or damaged, so something other than "
-        "meanbit changed it. Upsert or delete that record through the wrapper"
+def damage(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:10])) + (
+        f" and {len(names) - 10:,} more" * (len(names) > 10)
+    )
+    return (
+        f"the stored vector of record{'s' * (len(names) > 1)} {shown} is missing or damaged, as "
+        f"after an unwrapped update of the {PREFIX!r} metadata keys. To mend a record, upsert it "
+        "with its embedding through the wrapper, or delete it"
     )
 
 
+class Originals(NamedTuple):
+    vectors: Floats
+    """Zeros for a damaged record."""
+    sound: NDArray[np.bool_]
+
+
+def _seal(name: str, text: str) -> str:
+    return f"{zlib.crc32(text.encode(), zlib.crc32(name.encode())):08x}"
+
+
 class Packing:
-    """A float32 vector, then its code if it has one, as base64 over a few metadata values."""
+    """A float32 vector, then its code if it has one, as base64 over a few metadata values.
+
+    Any client can write metadata, so a seal ties the text to the record's id.
+    """
 
     def __init__(self, dim: int) -> None:
         self.dim = dim
@@ -69,41 +92,46 @@ class Packing:
         starts = [*range(0, full, _LARGE_VALUE), *range(full, self._chars, step)]
         self._parts = [slice(*ends) for ends in itertools.pairwise([*starts, None])]
         self.keys = [f"{PREFIX}{place}" for place in range(len(starts))]
-        self._code_start = _SERIAL_CHARS + self._chars - starts[-1]
         self._serials = itertools.count(secrets.randbits(31))
 
-    def pack(self, vectors: Floats, codes: Codes | None = None) -> list[Record]:
+    def pack(self, names: Sequence[str], vectors: Floats, codes: Codes | None) -> list[Record]:
         records = []
         for row, vector in enumerate(vectors.astype("<f4", copy=False)):
             text = to_text(vector) if codes is None else to_text(vector) + to_text(codes[row].data)
+            text = f"{text}.{_seal(names[row], text)}"
             # A rising start makes SQLite append to its index, not write all over it.
             serial = f"{next(self._serials) & 0xFFFFFFFF:08x}"
             pieces = zip(self.keys, self._parts, strict=True)
             records.append({key: serial + text[part] for key, part in pieces})
         return records
 
-    def vectors(self, names: Sequence[str], records: Sequence[Any]) -> Floats:
-        rows = []
-        size, keys, chars = 4 * self.dim, self.keys, self._chars
-        for name, record in zip(names, records, strict=True):
-            try:
-                text = "".join([record[key][_SERIAL_CHARS:] for key in keys])
-                rows.append(b64decode(text[:chars], validate=True))
-            except (KeyError, TypeError, ValueError):
-                raise damaged(name) from None
-            if len(rows[-1]) != size:
-                raise damaged(name)
-        vectors = np.frombuffer(bytearray().join(rows), "<f4").reshape(-1, self.dim)
-        if not np.isfinite(vectors).all():
-            raise damaged(names[int(np.isfinite(vectors).all(axis=1).argmin())])
-        return vectors
+    def vectors(self, names: Sequence[str], records: Sequence[Any]) -> Originals:
+        size = 4 * self.dim
+        rows = [self._part(*each, slice(self._chars)) for each in zip(names, records, strict=True)]
+        whole = (row if row and len(row) == size else b"\xff" * size for row in rows)
+        vectors = np.frombuffer(bytearray().join(whole), "<f4").reshape(-1, self.dim)
+        sound = np.isfinite(vectors).all(axis=1)
+        vectors[~sound] = 0
+        return Originals(vectors, sound)
 
-    def stored_code(self, record: Any) -> bytes:
-        """Empty if the record was written before its Space was fitted, or is damaged."""
+    def code(self, name: str, record: Any) -> bytes | None:
+        """None if the record is damaged. Empty if it was written before its Space was fitted."""
+        return self._part(name, record, slice(self._chars, None))
+
+    def _part(self, name: str, record: Any, part: slice) -> bytes | None:
         try:
-            return b64decode(record[self.keys[-1]][self._code_start :], validate=True)
+            joined = "".join([record[key][_SERIAL_CHARS:] for key in self.keys])
+            text, sealed, seal = joined.partition(".")
+            if seal == _seal(name, text) if sealed else self._of_one_write(record, text):
+                return bytes(b64decode(text[part], validate=True))
         except (KeyError, TypeError, ValueError):
-            return b""
+            pass
+        return None
+
+    def _of_one_write(self, record: Record, text: str) -> bool:
+        """All that can be checked of a record from before there were seals."""
+        serial, *others = {record[key][:_SERIAL_CHARS] for key in self.keys}
+        return not others and _SERIAL.fullmatch(serial) is not None and len(text) % 4 == 0
 
 
 class Form(ABC):
@@ -118,16 +146,16 @@ class Form(ABC):
         self.width = width + (width == dim)
 
     @abstractmethod
-    def encode(self, vectors: Floats) -> tuple[Floats, list[Record]]:
+    def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
         """What Chroma's graph gets, and our keys of each record."""
 
     @abstractmethod
-    def originals(self, reply: Reply) -> Floats:
+    def originals(self, reply: Reply) -> Originals:
         """The vectors as the user wrote them."""
 
     @abstractmethod
     def stale(self, reply: Reply, originals: Floats) -> Any:
-        """For each record, whether its stored form is not what the Space gives."""
+        """For each of these sound records, whether its stored form is not what the Space gives."""
 
 
 class CompactForm(Form):
@@ -138,29 +166,35 @@ class CompactForm(Form):
     def __init__(self, dim: int, space: Space | None) -> None:
         super().__init__(dim, space, 1)
 
-    def encode(self, vectors: Floats) -> tuple[Floats, list[Record]]:
+    def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
         codes = None if self.space is None else np.ascontiguousarray(self.space.encode(vectors))
-        return np.ones((len(vectors), self.width), np.float32), self.packing.pack(vectors, codes)
+        placeholders = np.ones((len(vectors), self.width), np.float32)
+        return placeholders, self.packing.pack(names, vectors, codes)
 
-    def originals(self, reply: Reply) -> Floats:
+    def originals(self, reply: Reply) -> Originals:
         return self.packing.vectors(reply["ids"], reply["metadatas"])
 
-    def codes(self, reply: Reply) -> Codes:
-        """The stored codes; records that came before the Space are encoded here."""
+    def codes(self, reply: Reply) -> tuple[list[str], Codes]:
+        """The sound records and their codes. Those that came before the Space are encoded here."""
         assert self.space is not None
-        size, records = self.space.code_bytes, reply["metadatas"]
-        stored = [self.packing.stored_code(record) for record in records]
-        lacking = [row for row, code in enumerate(stored) if len(code) != size]
-        if lacking:
-            names = [reply["ids"][row] for row in lacking]
-            fresh = self.space.encode(self.packing.vectors(names, [records[r] for r in lacking]))
-            for row, code in zip(lacking, fresh, strict=True):
-                stored[row] = code.tobytes()
-        return np.frombuffer(bytearray().join(stored), np.uint8).reshape(-1, size)
+        size, records = (
+            self.space.code_bytes,
+            dict(zip(reply["ids"], reply["metadatas"], strict=True)),
+        )
+        stored = {name: self.packing.code(name, record) for name, record in records.items()}
+        if lacking := [name for name, code in stored.items() if code is None or len(code) != size]:
+            vectors, sound = self.packing.vectors(lacking, [records[name] for name in lacking])
+            fresh = iter(self.space.encode(vectors[sound]) if sound.any() else ())
+            for name, is_sound in zip(lacking, sound, strict=True):
+                stored[name] = next(fresh).tobytes() if is_sound else None
+        found = {name: code for name, code in stored.items() if code}
+        return list(found), np.frombuffer(bytearray().join(found.values()), np.uint8).reshape(
+            -1, size
+        )
 
     def stale(self, reply: Reply, originals: Floats) -> Any:
         assert self.space is not None
-        stored, fresh = self.codes(reply), self.space.encode(originals)
+        stored, fresh = self.codes(reply)[1], self.space.encode(originals)
         # A value on the edge of a step may round either way, so a few bytes may differ.
         return (stored != fresh).sum(axis=1) > max(2, stored.shape[1] // 8)
 
@@ -189,36 +223,52 @@ class CentredForm(Form):
         space = self.space
         return self._padded(space.frame.prepare(checked, queries=True) if space else unit(checked))
 
-    def encode(self, vectors: Floats) -> tuple[Floats, list[Record]]:
+    def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
         if self.space is None:
-            early = [record | {EARLY: True} for record in self.packing.pack(vectors)]
+            early = [record | {EARLY: True} for record in self.packing.pack(names, vectors, None)]
             return self._padded(unit(vectors)), early
-        stored = self._padded(self.space.prepare(vectors))
-        if not self.space.invertible:
-            return stored, self.packing.pack(vectors)
-        first, second = self.space.lengths(vectors).T
-        stored[:, -3:] = np.column_stack([*np.frexp(first), second]) * _FAINT
-        return stored, [{} for _ in range(len(vectors))]
+        if self.space.invertible:
+            return self._embedded(vectors), [{} for _ in names]
+        return self._embedded(vectors), self.packing.pack(names, vectors, None)
 
-    def originals(self, reply: Reply) -> Floats:
+    def _embedded(self, vectors: Floats) -> Floats:
+        assert self.space is not None
+        stored = self._padded(self.space.prepare(vectors))
+        if self.space.invertible:
+            first, second = self.space.lengths(vectors).T
+            stored[:, -3:] = np.column_stack([*np.frexp(first), second]) * _FAINT
+        return stored
+
+    def settled(self, reply: Reply) -> Floats:
+        """A stream's embeddings, now that it has a Space."""
+        vectors, sound = self.originals(reply)
+        # A damaged record's embedding still has its direction, which is all that a search needs.
+        stored = np.asarray(reply["embeddings"], np.float32)
+        vectors[~sound] = stored[~sound, : self._columns]
+        embeddings = self._embedded(vectors)
+        embeddings[~sound, -3:] = _FAINT * _LOST
+        lost = stored[:, -1] < 0
+        embeddings[lost] = stored[lost]
+        return embeddings
+
+    def originals(self, reply: Reply) -> Originals:
         names, records = reply["ids"], reply["metadatas"]
         if self.space is None or not self.space.invertible or not names:
             return self.packing.vectors(names, records)
         stored = np.asarray(reply["embeddings"], np.float32)
         tail = stored[:, -3:].astype(np.float64) / _FAINT
-        early = [row for row, record in enumerate(records) if record and EARLY in record]
-        tail[early] = 1
-        sound = (np.abs(tail - _TAIL_CENTRE) <= _TAIL_REACH).all(axis=1)
-        if not sound.all():
-            raise damaged(names[int(sound.argmin())])
+        # Told by the embedding, which no update of metadata can change.
+        early = np.flatnonzero(~tail.any(axis=1))
+        sound: Any = (np.abs(tail - _TAIL_CENTRE) <= _TAIL_REACH).all(axis=1)
+        tail[~sound] = 1
         first = np.ldexp(tail[:, 0], np.rint(tail[:, 1]).astype(int))
         vectors = self.space.restore(stored[:, :-3], np.column_stack([first, tail[:, 2]]))
-        if early:
-            vectors[early] = self.packing.vectors(
-                *([c[r] for r in early] for c in (names, records))
-            )
-        return vectors
+        vectors[~sound] = 0
+        if len(early):
+            packed = ([column[row] for row in early] for column in (names, records))
+            vectors[early], sound[early] = self.packing.vectors(*packed)
+        return Originals(vectors, sound)
 
     def stale(self, reply: Reply, originals: Floats) -> Any:
-        gap = np.asarray(reply["embeddings"], np.float32) - self.encode(originals)[0]
+        gap = np.asarray(reply["embeddings"], np.float32) - self._embedded(originals)
         return np.linalg.norm(gap, axis=1) > 1e-3

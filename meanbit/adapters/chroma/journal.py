@@ -20,7 +20,7 @@ LEASE_ROWS = 10_000
 LEASE_SECONDS = 30.0
 # How long after a lease's end readers still look for a write that was under way.
 GRACE_SECONDS = 60.0
-# The only use of wall clocks. Those of two clients may differ by nearly this much.
+# By the server's clock, since those of clients may differ.
 OLD_SECONDS = 900.0
 KEPT_ENTRIES = 32
 
@@ -44,10 +44,6 @@ class Lease:
         return time.monotonic() - self.since
 
 
-def _is_old(entry: re.Match[str]) -> bool:
-    return time.time() - int(entry["time"]) > OLD_SECONDS
-
-
 class Journal:
     """One process's side of the journal. The caller lets one method run at a time."""
 
@@ -58,6 +54,7 @@ class Journal:
         self._own_entries: set[str] = set()
         self._known: list[str] = []
         self._open: dict[str, Lease] = {}
+        self._server_ahead = 0.0
 
     async def stamp(self, rows: int) -> str:
         """The stamp for the next write."""
@@ -99,6 +96,7 @@ class Journal:
         """Call before reading every record. Gives the leases that may write on after that."""
         self._notice_fork()
         self._known = []
+        await self._read_clock()
         entries = await self._entries()
         self.forget(self._take_in(entries))
         return list(self._open.values())
@@ -124,9 +122,19 @@ class Journal:
                 self._open[entry["name"]] = Lease(entry["name"], time.monotonic())
         self._known = [entry[0] for entry in entries]
         newest = {entry["name"]: entry for entry in entries}.values()
-        over = {entry["closes"] for entry in entries} | {e["name"] for e in newest if _is_old(e)}
+        over = {entry["closes"] for entry in entries} | {
+            e["name"] for e in newest if self._is_old(e)
+        }
         limit = LEASE_SECONDS + GRACE_SECONDS
         return [name for name, lease in self._open.items() if name in over or lease.age() > limit]
+
+    async def _read_clock(self) -> float:
+        now = await self._notes.table.link.clock()
+        self._server_ahead = now - time.monotonic()
+        return now
+
+    def _is_old(self, entry: re.Match[str]) -> bool:
+        return time.monotonic() + self._server_ahead - int(entry["time"]) > OLD_SECONDS
 
     async def _entries(self) -> list[re.Match[str]]:
         keys = await self._notes.keys("lease")
@@ -134,11 +142,11 @@ class Journal:
         return [entry for key in keys if (entry := _ENTRY.fullmatch(key))]
 
     async def _announce(self, name: str, closes: str) -> None:
-        key = f"lease:{name}:{closes}:{int(time.time())}"
+        key = f"lease:{name}:{closes}:{int(await self._read_clock())}"
         await self._notes.write({key: ""}, replace=False)
         self._own_entries.add(key)
 
     async def _prune(self) -> None:
         # Only from the front, so that a reader whose last entry remains has missed none.
-        old = itertools.takewhile(_is_old, (await self._entries())[:-KEPT_ENTRIES])
+        old = itertools.takewhile(self._is_old, (await self._entries())[:-KEPT_ENTRIES])
         await self._notes.delete([entry[0] for entry in old])

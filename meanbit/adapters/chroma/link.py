@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
+from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
@@ -47,7 +48,8 @@ class Link:
     def __init__(self, api: Any, tenant: str, database: str) -> None:
         self.api, self.tenant, self.database = api, tenant, database
         self.is_async = isinstance(api, AsyncServerAPI)
-        self.cloud = str(api.get_settings().chroma_server_host).endswith(".trychroma.com")
+        host = api.get_settings().chroma_server_host
+        self.remote, self.cloud = bool(host), str(host).endswith(".trychroma.com")
         self.read_limit = CLOUD_RECORDS if self.cloud else LOCAL_RECORDS
 
     async def settle(self, result: Any) -> Any:
@@ -75,6 +77,10 @@ class Link:
     async def write_limit(self) -> int:
         limit: int = await self.settle(self.api.get_max_batch_size())
         return min(limit, self.read_limit) if limit > 0 else self.read_limit
+
+    async def clock(self) -> float:
+        """The server's time in seconds, on which all of its clients agree."""
+        return float(await self.settle(self.api.heartbeat())) / 1e9
 
     async def find(self, name: str) -> Model | None:
         try:
@@ -157,6 +163,12 @@ class Table:
             left = None if limit is None else limit - deleted
             deleted += (await self.call("_delete", ids=ids[part], limit=left, **filters))["deleted"]
         return deleted
+
+
+def only(reply: Reply, kept: Any) -> Reply:
+    """The records of a reply, or of a write, for which `kept` is true."""
+    columns = (column for column in COLUMNS if reply.get(column) is not None)
+    return reply | {column: list(compress(reply[column], kept)) for column in columns}
 
 
 def rows_of(columns: dict[str, Any], part: slice) -> dict[str, Any]:

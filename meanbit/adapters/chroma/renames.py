@@ -7,16 +7,17 @@ from chromadb.types import Collection as Model
 
 from meanbit.adapters.chroma.link import Link
 from meanbit.adapters.chroma.notes import Notes, notes_name
+from meanbit.adapters.chroma.sightings import outlast_sightings
 from meanbit.core.errors import CheckFailed, InputError
 
 # No collection can have this name, so no migration's notes share it.
-_FAMILIES = notes_name("(families)")
+FAMILIES = notes_name("(families)")
 _TRIES = 20
 
 
 async def related(link: Link, first: UUID, second: UUID) -> bool:
     """Whether cut-overs or rollbacks have passed one name between these collections."""
-    notes = await Notes.find(link, _FAMILIES)
+    notes = await Notes.find(link, FAMILIES)
     families = await notes.read([str(first), str(second)]) if notes else {}
     return len(families) == 2 and len(set(families.values())) == 1
 
@@ -35,10 +36,11 @@ async def hand_over(
     """Give `name` to the collection `taker`, and rename `giver` to `aside`. Safe to repeat.
 
     A collection that an application makes in the gap is renamed to start with `strays`.
+    On return, every wrapped client's next call goes to `taker`.
     """
     if await link.find_by_id(taker) is None:
         raise InputError(f"the collection that is to be called {name!r} has been deleted")
-    notes = await Notes.make(link, _FAMILIES)
+    notes = await Notes.make(link, FAMILIES)
     known = await notes.read([giver, taker])
     family = known.get(giver) or known.get(taker) or giver
     await notes.write({giver: family, taker: family})
@@ -51,7 +53,7 @@ async def hand_over(
                 if await link.find(name) is None:
                     raise
         elif str(holder.id) == taker:
-            return
+            return await outlast_sightings(link)
         elif str(holder.id) == giver:
             await _step_aside(link, holder, aside)
         else:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from meanbit.adapters.chroma.companion import Companion, Origin
-from meanbit.adapters.chroma.forms import Form, Record, refuse_our_keys, users_part
-from meanbit.adapters.chroma.link import Reply, Table, rows_of, slices
+from meanbit.adapters.chroma.forms import Form, Record, damage, refuse_our_keys, users_part
+from meanbit.adapters.chroma.link import Reply, Table, only, rows_of, slices
 from meanbit.adapters.chroma.settings import MARK, PENDING, marked
 from meanbit.core.checks import Floats, Metric, check_k
-from meanbit.core.errors import InputError
+from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.pending import PendingSpace
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
@@ -86,7 +86,7 @@ class Upgraded(ABC):
 
     def stored(self, vectors: Floats, columns: dict[str, Any]) -> dict[str, Any]:
         """The columns that Chroma gets."""
-        embeddings, records = self.form.encode(vectors)
+        embeddings, records = self.form.encode(columns["ids"], vectors)
         for record, theirs in zip(records, columns.get("metadatas") or (), strict=False):
             record.update(theirs or ())
         return columns | {"embeddings": list(embeddings), "metadatas": [r or None for r in records]}
@@ -131,11 +131,10 @@ class Upgraded(ABC):
         return list(dict.fromkeys([*others, *self.form.needs]))
 
     def _originals(self, reply: Reply) -> Any:
-        return self.form.originals(reply).astype(np.float64) if reply["ids"] else []
-
-    async def vectors(self, names: Sequence[str]) -> Floats:
-        reply = await self.get(names, ["embeddings"])
-        return np.asarray(reply["embeddings"], np.float32).reshape(-1, self.plan.dim)
+        vectors, sound = self.form.originals(reply)
+        if not sound.all():
+            raise SpaceError(damage(only(reply, ~sound)["ids"]))
+        return vectors.astype(np.float64) if reply["ids"] else []
 
     async def notice_freeze(self) -> None:
         if self.space is None and (space := await self.companion.space()):
@@ -157,7 +156,12 @@ class Upgraded(ABC):
             self._next_try = min(later, plan.max_rows) if count < plan.max_rows else later
         names = await self.table.ids()
         rows = sample_rows(len(names), plan.max_rows, 0)
-        vectors = await self.vectors([names[row] for row in rows])
+        reply = await self.table.get([names[row] for row in rows], self.form.needs)
+        read, sound = self.form.originals(reply)
+        vectors = read[sound]
+        await self.notice_freeze()
+        if self.space is not None:
+            return
         if not when_ready or await self.link.compute(plan.ready, vectors):
             await self._publish(await self.link.compute(plan.fit, vectors))
             await self.notice_freeze()

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,15 @@ from chromadb.types import Collection as Model
 from meanbit.adapters.blocking import finish
 from meanbit.adapters.chroma.binding import bind
 from meanbit.adapters.chroma.compact import Compact
+from meanbit.adapters.chroma.fence import Fence
 from meanbit.adapters.chroma.floats import mend_floats
-from meanbit.adapters.chroma.forms import refuse_our_keys, users_part
-from meanbit.adapters.chroma.link import Link, Reply, Table, rows_of, slices
+from meanbit.adapters.chroma.forms import damage, refuse_our_keys, users_part
+from meanbit.adapters.chroma.link import Link, Reply, Table, only, rows_of, slices
 from meanbit.adapters.chroma.settings import DISTANCES, Schema, users_model
 from meanbit.adapters.chroma.upgraded import to_distances
 from meanbit.adapters.contract import Batch, Collection, Id, Layout
 from meanbit.core.checks import Floats, Metric
-from meanbit.core.errors import InputError
+from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.exact import similarity
 
 # Chroma sorts the whole collection for each page of ids, so a walk takes many at a time.
@@ -37,6 +39,9 @@ class View(Collection):
         """`refusal` is why the collection cannot be written, if it cannot."""
         self.link, self.table, self._refusal = link, Table(link, model.id), refusal
         self.name, self.identity = model.name, str(model.id)
+        self._fence = Fence(link, model.id)
+        # While fenced: each record as it was first read. None: it did not exist.
+        self._as_read: dict[str, Any] | None = None
         self.state = state = finish(bind(link, model))
         if state is None:
             self.dim = model.dimension or 0
@@ -102,16 +107,20 @@ class View(Collection):
 
     def read(self, ids: Sequence[Id], *, check: bool = False) -> Batch:
         form = None if self.state is None else self.state.form
-        columns = dict.fromkeys([*_PARTS, *(form.needs if form else ["embeddings"])])
-        reply = finish(self.table.get(_names(ids), list(columns)))
-        stale = None
+        reply = finish(self._stored(_names(ids)))
+        if self._as_read is not None:
+            self._as_read = _contents(_names(ids), reply) | self._as_read
+        stale = sound = None
         if not reply["ids"]:
             vectors = np.empty((0, self.dim), np.float32)
         elif form is None:
             vectors = np.asarray(reply["embeddings"], np.float32)
         else:
-            vectors = form.originals(reply)
-            stale = form.stale(reply, vectors) if check and form.space else None
+            vectors, sound = form.originals(reply)
+            if check and form.space:
+                stale = ~sound
+                if sound.any():
+                    stale[sound] = form.stale(only(reply, sound), vectors[sound])
             reply["metadatas"] = list(map(users_part, reply["metadatas"]))
         # Chroma gives {} for a record that has only a URI, and refuses {} in a write.
         reply["metadatas"] = [record or None for record in reply["metadatas"]]
@@ -123,9 +132,18 @@ class View(Collection):
             }
             for row in zip(*(reply[column] for column in _PARTS), strict=True)
         ]
-        return Batch(reply["ids"], vectors, extras=extras, stale=stale)
+        present = None if sound is None or sound.all() else sound
+        return Batch(reply["ids"], vectors, present, extras, stale=stale)
+
+    async def _stored(self, names: list[str]) -> Reply:
+        needs = self.state.form.needs if self.state else ["embeddings"]
+        return await self.table.get(names, list(dict.fromkeys([*_PARTS, *needs])))
 
     def encode(self, batch: Batch) -> dict[str, Any]:
+        if batch.present is not None and not batch.present.all():
+            raise SpaceError(
+                damage(_names(batch.take(np.flatnonzero(~batch.present).tolist()).ids))
+            )
         extras = batch.extras or [{}] * len(batch)
         columns: dict[str, Any] = {"ids": _names(batch.ids)}
         for column, part in _PARTS.items():
@@ -138,15 +156,54 @@ class View(Collection):
     def write(self, encoded: Any) -> None:
         self._check_writable()
         for part in slices(len(encoded["ids"]), self.max_batch):
-            columns = rows_of(encoded, part)
-            self._clear_leftovers(columns)
-            send = self.state.send("_upsert", columns) if self.state else None
-            finish(send or self.table.call("_upsert", **columns))
-            finish(mend_floats(self.table, columns["ids"], columns["metadatas"]))
+            finish(self._unless_changed(self._replace, rows_of(encoded, part)))
 
-    def _clear_leftovers(self, columns: dict[str, Any]) -> None:
+    def delete(self, ids: Sequence[Id]) -> None:
+        self._check_writable()
+        finish(self._unless_changed(self._delete, {"ids": _names(ids)}))
+
+    @contextmanager
+    def fenced(self) -> Iterator[None]:
+        self._check_writable()
+        with self._fence.raised():
+            self._as_read = {}
+            try:
+                yield
+            finally:
+                self._as_read = None
+
+    async def _unless_changed(
+        self, change: Callable[[Reply], Awaitable[None]], columns: Reply
+    ) -> None:
+        """While fenced, leave out the records that were written after the merge read them."""
+        as_read, names = self._as_read, columns["ids"]
+        if as_read is None or not names:
+            return await change(columns)
+        async with self._fence.merges_turn():
+            now = _contents(names, await self._stored(names))
+            columns = only(columns, [as_read.get(name, now[name]) == now[name] for name in names])
+            if not (ours := columns["ids"]):
+                return None
+            try:
+                await change(columns)
+            finally:
+                # A retry must not take half of our own write for an application's.
+                as_read |= _contents(ours, await self._stored(ours))
+
+    async def _delete(self, columns: Reply) -> None:
+        await (self.state or self.table).delete(columns["ids"], None)
+
+    async def _replace(self, columns: Reply) -> None:
+        await self._clear_leftovers(columns)
+        if self.state:
+            await self.state.send("_upsert", columns)
+        else:
+            await self.table.call("_upsert", **columns)
+        await mend_floats(self.table, columns["ids"], columns["metadatas"])
+
+    async def _clear_leftovers(self, columns: Reply) -> None:
         """Chroma's upsert merges. It can erase a key, but never a document or a URI."""
-        old = finish(self.table.get(columns["ids"], list(_PARTS)))
+        old = await self.table.get(columns["ids"], list(_PARTS))
         rows = {name: row for row, name in enumerate(columns["ids"])} if old["ids"] else {}
         doomed = []
         for place, name in enumerate(old["ids"]):
@@ -159,11 +216,7 @@ class View(Collection):
                 columns["metadatas"][row] = dict.fromkeys(record) | (
                     columns["metadatas"][row] or {}
                 )
-        self.delete(doomed)
-
-    def delete(self, ids: Sequence[Id]) -> None:
-        self._check_writable()
-        finish((self.state or self.table).delete(_names(ids), None))
+        await self._delete({"ids": doomed})
 
     def _check_writable(self) -> None:
         if self._refusal:
@@ -229,6 +282,14 @@ class View(Collection):
 
 def _names(ids: Sequence[Id]) -> list[str]:
     return [str(each) for each in ids]
+
+
+def _contents(names: list[str], reply: Reply) -> dict[str, Any]:
+    """For each name, a value that changes with its record. None if there is no such record."""
+    embeddings = () if reply["embeddings"] is None else reply["embeddings"]
+    vectors = [np.asarray(each).tobytes() for each in embeddings] or reply["ids"]
+    records = zip(vectors, *(reply[column] for column in _PARTS), strict=True)
+    return dict.fromkeys(names) | dict(zip(reply["ids"], records, strict=True))
 
 
 def _describe(function: Any) -> str:

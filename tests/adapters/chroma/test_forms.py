@@ -3,7 +3,6 @@ import pytest
 
 from meanbit.adapters.chroma import names
 from meanbit.adapters.chroma.forms import Packing
-from meanbit.core.errors import SpaceError
 
 
 @pytest.mark.parametrize("dim", [1, 2, 7, 168, 169, 384, 750, 751, 1001, 1536, 4096])
@@ -12,29 +11,38 @@ def test_packing_is_exact_and_within_quotas(dim):
     vectors = random.normal(size=(3, dim)).astype(np.float32)
     codes = random.integers(256, size=(3, -(-dim // 8)), dtype=np.uint8)
     for given in (codes, None):
-        records = packing.pack(vectors, given)
-        np.testing.assert_array_equal(packing.vectors("abc", records), vectors)
-        assert packing.stored_code(records[1]) == (b"" if given is None else codes[1].tobytes())
+        records = packing.pack("abc", vectors, given)
+        np.testing.assert_array_equal(packing.vectors("abc", records).vectors, vectors)
+        assert packing.code("b", records[1]) == (b"" if given is None else codes[1].tobytes())
+        assert packing.vectors("bac", records).sound.tolist() == [False, False, True]
         assert all(len(value) <= 4096 for value in records[0].values())
 
 
-def test_a_fuzzed_record_is_refused_or_gives_a_finite_vector():
-    random, packing = np.random.default_rng(0), Packing(200)
-    (record,) = packing.pack(np.ones((1, 200), np.float32))
+@pytest.mark.parametrize("dim", [9, 200])
+def test_a_fuzzed_record_is_refused_or_gives_its_own_vector(dim):
+    random, packing = np.random.default_rng(0), Packing(dim)
+    vectors = random.normal(size=(2, dim)).astype(np.float32)
+    record, other = packing.pack("ab", vectors, np.ones((2, 5), np.uint8))
     refused = 0
-    for _ in range(300):
+    for _ in range(600):
         key = random.choice(packing.keys)
         text, at = record[key], random.integers(len(record[key]))
         choices = [None, 3, ["a"], "é" * 20, text[:at], text[:at] + "/" * 8 + text[at + 8 :]]
+        choices += [other[key], text.lower(), text[::-1], text[:at] + "A" * (len(text) - at)]
         harmed = record | {key: choices[random.integers(len(choices))]}
-        assert isinstance(packing.stored_code(harmed), bytes)
-        try:
-            vectors = packing.vectors(["a"], [harmed])
-        except SpaceError:
-            refused += 1
-        else:
-            assert vectors.shape == (1, 200) and np.isfinite(vectors).all()
-    assert refused > 200
+        (vector,), (sound,) = packing.vectors(["a"], [harmed])
+        np.testing.assert_array_equal(vector, vectors[0] * sound)
+        refused += not sound
+    assert refused > 500
+
+
+def test_unsealed_records_are_read_unless_their_pieces_are_mixed():
+    packing, vectors = Packing(200), np.arange(400, dtype=np.float32).reshape(2, 200)
+    sealed = packing.pack("ab", vectors, None)
+    old = [{key: text.partition(".")[0] for key, text in record.items()} for record in sealed]
+    np.testing.assert_array_equal(packing.vectors("ab", old).vectors, vectors)
+    mixed = [record | {key: old[1][key]} for record in (old[0], sealed[0]) for key in packing.keys]
+    assert not packing.vectors("aaaa", mixed).sound.any()
 
 
 @pytest.mark.parametrize("buckets", [2**62, 500])
