@@ -1,5 +1,7 @@
 """What is particular to migrating Chroma. The steps themselves are in integration/migration."""
 
+import shlex
+
 import chromadb
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from integration.chroma.support import OLD_VECTORS, Hashed, assert_exact, checks
 from meanbit import migrate as steps
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.registry import open_store
+from meanbit.cli import main
 from meanbit.core.errors import MeanbitError
 
 
@@ -38,6 +41,34 @@ def test_an_old_store_is_copied_to_a_new_folder_and_back(old_store, tmp_path):
     (restored,) = tmp_path.glob("old-restored-*")
     with embedded(restored) as client:
         assert client.get_collection("docs").query(OLD_VECTORS[7])["ids"][0][0] == "late"
+
+
+def run_the_plan(folder):
+    """Run every command that the plan prints. The folder itself must not be the target."""
+    (folder.parent / f"{folder.name}-v2").touch()
+    told = steps.plan(f"chroma:{folder}", "docs").steps
+    commands = [shlex.split(step.partition(": meanbit ")[2]) for step in told]
+    assert [words[0] for words in commands if words] == ["migrate", "verify", "cutover", "rollback"]
+    for words in filter(None, commands):
+        with pytest.raises(SystemExit) as ended:
+            main(words)
+        assert not ended.value.code
+    with wrap(embedded(f"{folder}-v3")) as client:
+        assert client.get_collection("docs").space is not None
+
+
+@pytest.mark.parametrize("old_store", ["0.5.23"], indirect=True)
+def test_the_plans_commands_run_on_an_old_folder(old_store):
+    before = checksums(old_store)
+    run_the_plan(old_store)
+    assert checksums(old_store) == before
+
+
+def test_the_plans_commands_run_on_a_folder_in_use(tmp_path, rows):
+    with embedded(tmp_path / "in use") as client:
+        client.create_collection("docs").add(names(120), rows[:120])
+    with support.serving(tmp_path / "in use"):
+        run_the_plan(tmp_path / "in use")
 
 
 @pytest.mark.parametrize("scores", ["original", "centred"])

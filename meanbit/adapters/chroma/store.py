@@ -1,9 +1,11 @@
 """The store contract for Chroma: `chroma:PATH`, `chroma:URL`, or a client."""
 
+import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +169,14 @@ class ChromaStore(Store):
             raise InputError("--to names the source's own store. Give a collection's name instead")
         return other, ""
 
+    def target_for(self, source: Collection) -> Iterator[str]:
+        if not (self._obstacle and self._folder):
+            return super().target_for(source)
+        folder = self._folder.resolve()
+        beside = folder.parent if os.access(folder.parent, os.W_OK) else Path.cwd()
+        places = (beside / f"{folder.name}-v{number}" for number in count(2))
+        return (f"{SCHEME}{place}" for place in places if not place.exists())
+
     def options(self, source: Collection) -> list[Option]:
         return costs.options(source)
 
@@ -255,7 +265,7 @@ class ChromaStore(Store):
         self._hand_over(move, move.source, move.target, aside)
         return [
             f"{move.name} is now the upgraded collection, and the old one is kept as {aside}.",
-            "Wrapped clients follow within a second. Restart any that are not wrapped.",
+            "Wrapped clients have followed. Restart any that are not wrapped.",
         ]
 
     def switch_back(self, move: Move) -> list[str]:
