@@ -1,6 +1,7 @@
 """Creating, opening and changing collections, and where their Space is kept."""
 
 import base64
+import copy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from chromadb.api.async_client import AsyncClient
 from chromadb.api.client import Client
 from chromadb.api.models.AsyncCollection import AsyncCollection
 from chromadb.errors import ChromaError, NotFoundError
+from pydantic import create_model
 
 import meanbit
 from integration.chroma import support
@@ -65,6 +67,16 @@ def test_a_plain_collection_passes_through(plain, rows):
     assert bare.metadata == docs.metadata == {"b": 2}
     assert bare.query(rows[:1]) == docs.query(rows[:1])
     assert plain.count_collections() == 1
+
+
+def test_a_wrapper_passes_class_checks_and_can_be_copied(plain, spaces, rows):
+    fields = {"client": (Client, ...), "docs": (chromadb.Collection, ...)}
+    model = create_model("Options", __config__={"arbitrary_types_allowed": True}, **fields)
+    client = wrap(plain)
+    given = model(client=client, docs=client.create_collection("docs", space=spaces["compact"]))
+    assert given.client is client is wrap(client) and isinstance(client, chromadb.ClientAPI)
+    copy.copy(given.docs).add(["a"], rows[0])
+    assert copy.copy(client).get_collection("docs").query(rows[0])["ids"] == [["a"]]
 
 
 def test_modify_cannot_lose_the_space(plain, space, rows, queries):

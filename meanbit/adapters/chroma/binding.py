@@ -15,10 +15,16 @@ from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
 
 
+class _Opened(dict[UUID, Upgraded]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy of a connection loads its own."""
+        return _Opened, ()
+
+
 def opened(link: Link) -> dict[UUID, Upgraded]:
     """The upgraded collections in use on this connection, so that each has one mirror."""
     # Kept on the connection: a weak map would never let go, as the values refer to the key.
-    states: dict[UUID, Upgraded] = vars(link.api).setdefault("_meanbit_collections", {})
+    states: dict[UUID, Upgraded] = vars(link.api).setdefault("_meanbit_collections", _Opened())
     return states
 
 

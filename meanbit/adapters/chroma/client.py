@@ -34,6 +34,14 @@ class WrappedClient:
     def __init__(self, plain: Any, options: Options) -> None:
         self.plain, self._options = plain, options
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For frameworks that check a client with `isinstance`."""
+        return type(self.plain)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WrappedClient, (self.plain, self._options)
+
     def __getattr__(self, name: str) -> Any:
         if name in PASSED:
             return getattr(self.plain, name)
