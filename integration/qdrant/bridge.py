@@ -107,12 +107,14 @@ class Bridge(EdgeClient):
         points = [self.received(point, RestToGrpc.convert_point_struct) for point in points]
         return super().upsert(collection_name, points, **options)
 
-    def upload_collection(self, collection_name, vectors, ids, **_):
-        """Arrays by name, made into points as the client's uploader does."""
-        rows = zip(ids, *(each.tolist() for each in vectors.values()), strict=True)
+    def upload_collection(self, collection_name, vectors, ids, payload=None, **_):
+        """Arrays, made into points as the client's uploader does."""
+        vectors = vectors if isinstance(vectors, dict) else {"": vectors}
+        payload = payload or [None] * len(ids)
+        rows = zip(ids, payload, *(each.tolist() for each in vectors.values()), strict=True)
         points = [
-            models.PointStruct(id=each, vector=dict(zip(vectors, row, strict=True)))
-            for each, *row in rows
+            models.PointStruct(id=each, vector=dict(zip(vectors, row, strict=True)), payload=p)
+            for each, p, *row in rows
         ]
         self.upsert(collection_name, points)
 

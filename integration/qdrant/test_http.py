@@ -166,3 +166,13 @@ def test_a_key_without_the_manage_right_is_refused_before_any_write(front, sourc
 def test_a_name_that_would_change_the_url_is_refused(remote, source, name):
     with pytest.raises(InputError, match="name"):
         migrate(remote, "docs", scores="original", to=name)
+
+
+def test_one_id_under_two_shard_keys_stops_a_copy(front, remote, cone, monkeypatch):
+    remote.create_collection("docs", params(DIM), sharding_method="custom")
+    remote.create_shard_key("docs", "eu")
+    remote.upsert("docs", points(cone(90, DIM)), shard_key_selector="eu")
+    # A server counts such a point once for each key, and lists it once in all.
+    monkeypatch.setattr(front.bridge, "count", lambda *_: m.CountResult(count=91))
+    with pytest.raises(InputError, match="same id under several shard keys"):
+        migrate(remote, "docs", scores="original", to="new")

@@ -1,12 +1,14 @@
-"""Points that an unwrapped client wrote."""
+"""Points that lack our vector: an unwrapped client wrote them, or codes cannot stand for them."""
 
 import numpy as np
 import pytest
 from qdrant_client import models as m
 
-from integration.qdrant.engines import params
-from integration.qdrant.samples import DIM, points, upgraded
+import meanbit
+from integration.qdrant.engines import equals, params
+from integration.qdrant.samples import DIM, our_names, points, upgraded
 from meanbit.adapters.qdrant import repair, wrap
+from meanbit.migrate import verify
 
 EAGER = m.OptimizersConfigDiff(indexing_threshold=1, vacuum_min_vector_number=100)
 
@@ -50,3 +52,112 @@ def test_a_batch_looks_for_them_once(bridge, cone, fit):
     client, name = upgraded(bridge, fit(), vectors)
     client.query_batch_points(name, [m.QueryRequest(query=each) for each in vectors[:5].tolist()])
     assert [len(request.prefetch) for request in bridge.client._client.sent] == [1] * 5
+
+
+@pytest.fixture
+def indexed(front, remote, fit, cone):
+    """Makes "docs" of 1,500 points, in which Qdrant walks the graph for more than 53 matches."""
+
+    def make(scores, strays, strict=None):
+        vectors = cone(1500, DIM)
+        graph = m.HnswConfigDiff(m=4, ef_construct=32, full_scan_threshold=10)
+        optimizers = m.OptimizersConfigDiff(indexing_threshold=1, default_segment_number=1)
+        settings = {"hnsw_config": graph, "optimizers_config": optimizers}
+        wrap(remote).create_collection(
+            "docs", params(DIM), space=fit(scores), strict_mode_config=strict, **settings
+        )
+        wrap(remote).upsert("docs", points(vectors)[strays:])
+        remote.upsert("docs", points(vectors)[:strays])
+        front.bridge.on_shard("docs", "optimize")
+        return vectors
+
+    return make
+
+
+@pytest.mark.parametrize("scores", ["original", "centred"])
+def test_indexed_strays_are_found_by_every_kind_of_request(remote, indexed, scores):
+    vectors, client = indexed(scores, 150), wrap(remote)
+    for row, vector in enumerate(vectors[:8].tolist()):
+        average = m.RecommendQuery(recommend=m.RecommendInput(positive=[vector]))
+        fused = {"prefetch": m.Prefetch(query=vector), "query": m.FusionQuery(fusion="rrf")}
+        batch = [m.QueryRequest(query=vector)] * 2
+        replies = [
+            client.query_points("docs", vector),
+            client.query_points("docs", vector, limit=100),
+            client.query_points("docs", vector, query_filter=equals("half", row % 2)),
+            client.query_points("docs", average),
+            client.query_points("docs", **fused),
+            *client.query_batch_points("docs", batch),
+        ]
+        groups = client.query_points_groups("docs", "group", vector, limit=2).groups
+        assert {groups[0].hits[0].id, *(reply.points[0].id for reply in replies)} == {row}
+
+
+@pytest.mark.parametrize(("strays", "limit"), [(20, 10), (150, 10), (20, 100)])
+def test_they_are_found_where_strict_mode_forbids_exact_search(
+    front, remote, indexed, strays, limit
+):
+    strict = m.StrictModeConfig(enabled=True, search_allow_exact=False, max_query_limit=100)
+    vectors, client = indexed("original", strays, strict), wrap(remote)
+    front.intercept = lambda _, __, body: (400, "forbidden") * ("'exact': True" in str(body))
+    for vector in vectors[:20]:
+        best = remote.query_points("docs", vector, limit=limit).points[0].score
+        assert client.query_points("docs", vector, limit=limit).points[0].score >= best - 1e-6
+
+
+def _write_far_rows(client, name, how, listed):
+    updates = [m.PointVectors(id=point.id, vector=point.vector) for point in listed]
+    batch = m.Batch(ids=[p.id for p in listed], vectors=[p.vector for p in listed])
+    operations = {
+        "upsert operation": m.UpsertOperation(upsert=m.PointsBatch(batch=batch)),
+        "update operation": m.UpdateVectorsOperation(update_vectors={"points": updates}),
+    }
+    if how in operations:
+        client.batch_update_points(name, [operations[how]])
+    else:
+        given = {"columns": batch, "update_vectors": updates}.get(how, listed)
+        getattr(client, "upsert" if how == "columns" else how)(name, given)
+
+
+@pytest.mark.parametrize("metric", ["dot", "euclid"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "upsert",
+        "columns",
+        "upload_points",
+        "update_vectors",
+        "upsert operation",
+        "update operation",
+    ],
+)
+def test_rows_far_outside_the_sample_are_found_and_verify(real_engine, fit, cone, metric, how):
+    space, vectors, name = fit(metric=metric), cone(600, DIM), real_engine.name()
+    client = wrap(real_engine.client, unwrapped_writers=False)
+    client.create_collection(name, params(DIM, metric), optimizers_config=EAGER, space=space)
+    client.upsert(name, points(vectors))
+    vectors[1:5] *= np.float32([[-20], [30], [1e4], [1e7]])
+    _write_far_rows(client, name, how, points(vectors[:6]))
+    real_engine.optimise(name)
+    stored = real_engine.client.retrieve(name, range(6), with_vectors=True)
+    (ours,) = our_names(real_engine.client, name)
+    assert [point.id for point in stored if ours in point.vector] == [0, 5]
+    for reader in client, wrap(real_engine.client, unwrapped_writers=False):
+        for query in vectors[[1, 2, 3, 9]]:
+            wide, hits = vectors.astype(float), reader.query_points(name, query, limit=3).points
+            scores = wide @ query if metric == "dot" else -((wide - query) ** 2).sum(axis=1)
+            assert hits[0].id == scores.argmax()
+    assert repair(client, name, everything=True) == 0 and verify(client, name).ok
+
+
+@pytest.mark.parametrize("metric", ["cosine", "dot", "euclid"])
+def test_one_large_column_does_not_hide_an_outdated_vector(bridge, cone, metric):
+    vectors = cone(300, DIM)
+    vectors[:, 0] += np.linspace(100, 300, 300)
+    space = meanbit.fit(vectors, scores="original", metric=metric, codec="binary-centred")
+    client, name = upgraded(bridge, space, vectors)
+    assert repair(client, name, everything=True) == 0
+    changed = np.hstack([vectors[:20, :1], vectors[20:40, 1:]]).tolist()
+    updates = [m.PointVectors(id=row, vector=each) for row, each in enumerate(changed)]
+    bridge.client.update_vectors(name, updates)
+    assert repair(client, name, everything=True) == 20

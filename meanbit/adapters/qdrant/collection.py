@@ -50,11 +50,7 @@ class QdrantCollection(Collection):
         self.params = vectors[self.theirs]
         self.dim, self.metric = self.params.size, schema.METRICS[self.params.distance]
         self._use(self.setup.active)
-        kinds = {schema.datatype(each) for each in vectors.values()}
-        if kinds - {"float32", "uint8"}:
-            self.tolerance, self.noise = 2e-3, 1e-7
-        elif any(each.distance == models.Distance.COSINE for each in vectors.values()):
-            self.tolerance = 2e-6  # Every write is normalised again.
+        self.tolerance, self.noise = map(max, zip(*map(_rounding, vectors.values()), strict=True))
         if schema.datatype(self.params).startswith("turbo"):
             self.lossy = f"{name!r} keeps its vectors as TurboQuant codes only."
         self._sharded = self.config.params.sharding_method == models.ShardingMethod.CUSTOM
@@ -341,6 +337,17 @@ class AddedVector(QdrantCollection):
         # Replies that would change, or an older Space that serves, wait for the cut-over.
         if record.active is None and self.ours.entry.scores == "original":
             self._save(record.changed(active=self._entry(), next=None))
+
+
+def _rounding(params: models.VectorParams) -> tuple[float, float]:
+    """The `tolerance` and `noise` of a vector that is read and then written again."""
+    datatype = schema.datatype(params)
+    if datatype.startswith("turbo"):
+        return 2e-6, 1e-6
+    if params.distance != models.Distance.COSINE:
+        return 0.0, 0.0
+    # Every write is normalised again, which can move float16 by one step.
+    return (1e-3, 6e-8) if datatype == "float16" else (2e-6, 0.0)
 
 
 def _contents(ids: Sequence[Id], points: list[Any]) -> dict[Id, Any]:

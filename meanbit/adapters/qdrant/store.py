@@ -99,6 +99,13 @@ class QdrantStore(Store):
                 f"{source.name!r} is a stream whose Space is not frozen yet. Let it grow, or copy "
                 "it with --to"
             )
+        for each in schema.users_vectors(own.config.params.vectors).values():
+            rescaled = schema.datatype(each) == "turbo4" and each.distance != models.Distance.COSINE
+            if rescaled and not in_place:
+                raise InputError(
+                    f"{source.name!r} keeps a vector as turbo4, whose length Qdrant changes each "
+                    "time it is written, so a copy would differ. Use --in-place"
+                )
         return options.Costs(own).upgraded(options.completed(own, wanted), in_place=in_place)
 
     def checks(self, source: Collection, *, in_place: bool) -> list[Check]:
