@@ -78,7 +78,7 @@ class Ours:
     @cached_property
     def ranks(self) -> bool:
         """Whether our codes are of use. If not, searches go by floats."""
-        return self.entry.candidates < MAX_CANDIDATES
+        return self.entry.candidates < MAX_CANDIDATES and not self.space.shortlist_share
 
 
 @dataclass(frozen=True)
