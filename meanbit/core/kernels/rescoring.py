@@ -78,7 +78,8 @@ def _score(stored: Any, query: Any, vector: Any) -> Any:
         return total(products)
     if stored.measure == EUCLID:
         return np.float32(0) - total(gaps)
-    cosine = total(products) / max(np.sqrt(total(squares)), np.float32(1e-30))
+    size = total(squares)
+    cosine = total(products) / np.sqrt(size) if size >= 1e-36 else np.float32(0)
     return np.float32(2) * cosine - np.float32(2) if stored.measure == CENTRED_EUCLID else cosine
 
 
@@ -108,7 +109,8 @@ def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any)
     for row in range(len(queries)):
         gain = np.float32(1)
         if stored.measure == COSINE:
-            gain /= np.sqrt(dot(queries, row * dim, queries, row * dim, dim))
+            length = np.sqrt(dot(queries, row * dim, queries, row * dim, dim))
+            gain /= max(length, np.float32(1e-30))
         for column in range(dim):
             query[column] = queries[row, column] * gain
         for place in range(len(heap)):
