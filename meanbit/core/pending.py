@@ -7,10 +7,17 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from meanbit.core import storage
-from meanbit.core.checks import Floats, Metric, Scores, as_vectors, check_count, check_dim
+from meanbit.core.checks import (
+    Floats,
+    Metric,
+    Scores,
+    as_vectors,
+    check_count,
+    check_dim,
+    refuses_zero,
+)
 from meanbit.core.fitting import fit
-from meanbit.core.frame import needs_direction
-from meanbit.core.moments import RunningMean
+from meanbit.core.freezing import FreezeSchedule
 from meanbit.core.settings import check_settings
 from meanbit.core.space import Space
 
@@ -51,19 +58,11 @@ class PendingSpace:
         return replace(self, **{name: settings[name] for name in unset})
 
     def check(self, vectors: ArrayLike, name: str = "vectors") -> Floats:
-        nonzero = needs_direction(self.metric, self.scores)
-        return as_vectors(vectors, self.dim, nonzero=nonzero, name=name)
+        return as_vectors(vectors, self.dim, nonzero=refuses_zero(self.scores), name=name)
 
     def ready(self, vectors: Floats) -> bool:
         """Whether all the vectors so far, oldest first, are enough to freeze the mean."""
-        if len(vectors) < self.min_rows:
-            return False
-        normalise = needs_direction(self.metric, self.scores)
-        running = RunningMean(
-            self.dim, normalise=normalise, tolerance=(self.min_rows / 4 + 1) ** -0.5
-        )
-        running.update(vectors[: len(vectors) // 2]).update(vectors[len(vectors) // 2 :])
-        return running.spread > 1e-9 and (running.settled or len(vectors) >= self.max_rows)
+        return FreezeSchedule(self).attempt(len(vectors), vectors, vectors)
 
     def fit(self, vectors: ArrayLike) -> Space:
         plain = self.with_defaults(metric="cosine", codec="allocated")

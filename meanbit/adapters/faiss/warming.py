@@ -13,7 +13,7 @@ from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, as_ids, check_choice
 from meanbit.core.exact import ExactSearch, similarity, unit
 from meanbit.core.folder import MANIFEST
-from meanbit.core.index import Index
+from meanbit.core.freezing import FreezeSchedule
 from meanbit.core.index.roster import with_room
 from meanbit.core.pending import PendingSpace
 from meanbit.core.ranges import Hits, Ranges, range_by_search
@@ -29,7 +29,7 @@ class Warming:
         self.space, self.kind, self.rescore, self.attachment = space, kind, rescore, b""
         self._rows: dict[int, int] = {}
         self._vectors: Floats = np.empty((0, space.dim), np.float32)
-        self._used = self._next_trial = 0
+        self._used, self._schedule = 0, FreezeSchedule(space)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -96,16 +96,16 @@ class Warming:
 
     def frozen_if_ready(self) -> Engine:
         """The engine that serves from now on: this one, or its successor with every vector."""
-        if len(self) < max(self._next_trial, self.space.min_rows):
+        if len(self) < max(self._schedule.next_attempt(len(self)), self.space.min_rows):
             return self
         ids, rows, vectors = self._held()
         vectors = vectors[rows]
-        if not self.space.ready(vectors):
-            self._next_trial = len(self) + len(self) // 16
+        # The rows are in order, so earlier attempts need not be saved.
+        if not self._schedule.attempt(len(self), vectors, vectors):
             return self
         engine = folder_engine(self.space.fit(vectors), self.kind, self.rescore)
         engine.upsert(vectors, ids)
-        if isinstance(engine, Index) and engine.rescore:
+        if self.rescore:
             engine.tune()  # From now on it keeps itself in tune.
         return engine
 
