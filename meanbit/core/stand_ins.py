@@ -30,3 +30,13 @@ def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
     offsets = weights @ (rows - mean) / np.float32(len(rows) ** 0.5)
     drawn: Floats = offsets + (mean if space.query_mean is None else space.query_mean)
     return drawn
+
+
+def pairs(space: Space, sample: Floats, count: int) -> Floats:
+    """Queries between two rows each. However few the rows, these keep to their topics."""
+    rows = space.normalise(sample)
+    mean = rows.mean(0)
+    first, second = np.random.default_rng(0).integers(len(rows), size=(2, count))
+    offsets = (rows[first] + rows[second] - 2 * mean) / np.float32(2**0.5)
+    drawn: Floats = offsets + mean
+    return drawn if space.query_mean is None else drawn + (space.query_mean - space.mean)

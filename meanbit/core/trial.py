@@ -42,55 +42,27 @@ def trial_queries(space: Space, queries: ArrayLike | None) -> Floats | None:
 
 
 def trials(
-    vectors: VectorFile,
-    live: Ids,
-    queries: Floats | None,
-    recall: float,
-    k: int,
-    *,
-    stand_ins: bool = False,
+    vectors: VectorFile, live: Ids, queries: Floats | None, recall: float, k: int
 ) -> list[Trial]:
-    """One for the real queries; and those for stand-ins, on request or if the real ones are few."""
-    found = []
+    """One for the real queries; and one for each kind of stand-in, if the real ones are few."""
+    found, target = [], min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
     if queries is not None:
-        target = _seen_target(vectors, recall)
         found.append(_trial(vectors, live, queries, np.full(len(queries), -1), target, k))
-    if stand_ins or queries is None or len(queries) < _ENOUGH_QUERIES:
-        found += stand_in_trials(vectors, live, live, recall, k)
+    if queries is None or len(queries) < _ENOUGH_QUERIES:
+        own = live[sample_rows(len(live), MOST_QUERIES)]
+        documents = vectors.read(own)
+        if len(blended := blends(vectors.space, documents, MOST_QUERIES)):
+            found.append(_trial(vectors, live, blended, np.full(len(blended), -1), target, k))
+        found.append(_trial(vectors, live, documents, own, documents_target(target), k))
     return found
-
-
-def stand_in_trials(
-    vectors: VectorFile, live: Ids, like: Ids, recall: float, k: int
-) -> list[Trial]:
-    """One for each kind of stand-in, made from the slots `like`."""
-    found, target = [], _seen_target(vectors, recall)
-    own = like[sample_rows(len(like), MOST_QUERIES)]
-    documents = vectors.read(own)
-    if len(blended := blends(vectors.space, documents, MOST_QUERIES)):
-        found.append(_trial(vectors, live, blended, np.full(len(blended), -1), target, k))
-    return [*found, _trial(vectors, live, documents, own, documents_target(target), k)]
-
-
-def _seen_target(vectors: VectorFile, recall: float) -> float:
-    return min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
 
 
 def _trial(
     vectors: VectorFile, live: Ids, queries: Floats, own: Ids, target: float, k: int
 ) -> Trial:
-    prepared = vectors.space.prepare_queries(queries)
-    scores, slots = vectors.search_exactly(prepared, live, k + int(own[0] >= 0))
-    return trial_of(queries, own, target, scores, slots, len(live))
-
-
-def trial_of(
-    queries: Floats, own: Ids, target: float, scores: Floats, slots: Ids, rows: int
-) -> Trial:
-    """`scores` and `slots` are the true answers among `rows`, with one more for a stored query."""
     extra = int(own[0] >= 0)
-    k = slots.shape[1] - extra
-    wanted = min(k, rows - extra)
+    scores, slots = vectors.search_exactly(vectors.space.prepare_queries(queries), live, k + extra)
+    wanted = min(k, len(live) - extra)
     others = -np.sort(np.where(slots == own[:, None], np.inf, -scores), axis=1)
     bars = others[:, max(wanted - 1, 0)]
     # Room for rounding, since a query may reach the kernel normalised or not.

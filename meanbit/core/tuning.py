@@ -36,6 +36,10 @@ class Effort(NamedTuple):
         count, share, tolerance, retries = self
         return Effort(_WIDER * count, _WIDER * share, tolerance / 2, retries - 1)
 
+    def scaled(self, scale: float) -> "Effort":
+        count, share, tolerance, retries = self
+        return Effort(math.ceil(scale * count), min(1.0, scale * share), tolerance, retries)
+
     def most_misses(self, k: int) -> float:
         return self.tolerance * k if self.retries else math.inf
 

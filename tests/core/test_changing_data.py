@@ -89,7 +89,7 @@ def test_a_new_topic_is_tuned_for_now_and_after_doubling(kind):
             index.add(part)
             plain.add(part)
         assert recall(plain.search(queries, 10)[1], index.search(queries, 10)[1]) >= 0.93
-        assert not index.engine.tuning.real_queries
+        assert kind is None or index.engine.tuning.raised
 
 
 def test_a_stream_is_tuned_once_it_has_a_space():

@@ -14,12 +14,13 @@ from meanbit.adapters.faiss import natives
 from meanbit.core import storage
 from meanbit.core.checks import Floats, Ids, as_ids, check_count, check_k, chunks
 from meanbit.core.folder import Saved, load_folder, save_folder
-from meanbit.core.index import Tuning, audit
+from meanbit.core.guard import Watch
+from meanbit.core.index import Tuning, tuner
 from meanbit.core.index.index_format import read_tuning
 from meanbit.core.index.roster import MAX_ROWS, Roster
 from meanbit.core.ranges import Hits, Ranges, range_by_search
 from meanbit.core.space import Space
-from meanbit.core.trial import Trial, stand_in_trials, trial_queries, trials
+from meanbit.core.trial import Trial, trial_queries, trials
 from meanbit.core.tuning import Effort, check_recall, meets, smallest_setting
 from meanbit.core.vectors import Rescore, VectorFile, no_hits
 
@@ -38,7 +39,7 @@ class Rescored:
     def __init__(self, space: Space, kind: str, rescore: Rescore = "float32") -> None:
         self.space, self.kind, self.attachment = space, kind, b""
         self.tuning: Tuning | None = None
-        self.file_name = ""
+        self.file_name, self._watch = "", Watch()
         self._floats = kind == natives.FLOAT_FLAT
         empty = np.empty((0, space.width if self._floats else space.code_bytes), np.uint8)
         self._native = natives.filled(kind, empty)
@@ -93,15 +94,15 @@ class Rescored:
             self._roster = Roster.of(roster.ids_of(live), 0)
 
     def _keep_in_tune(self, written: int) -> None:
-        """Raise the effort if the newest rows need it. It keeps no queries, so it never lowers."""
         tuning = self.tuning
-        if tuning is None or (newest := audit.due(self._roster, written, tuning)) is None:
-            return
-        usual = self.effort(tuning.k)
-        if audit.hard_to_find(self._vectors, newest, tuning, usual, self._search):
-            live = self._roster.live_slots()
-            tests = stand_in_trials(self._vectors, live, newest, tuning.target, tuning.k)
-            self._tune_on(tests, usual, tuning.target, tuning.k, real=False)
+        if tuning and (runs := tuner.new_rows(self._watch, self._vectors, self._roster, written)):
+            usual = self.effort(tuning.k)
+            self.tuning = tuner.raised(self.space, runs, tuning, usual, self._search, len(self))
+
+    def take_tuning(self, other: "Rescored") -> None:
+        """It may not have seen all of these rows."""
+        self.tuning, self._watch = other.tuning, Watch()
+        self._keep_in_tune(self._roster.count)
 
     def reconstruct(self, ids: Ids) -> Floats:
         return self._vectors.read(self._roster.find(ids))
@@ -174,15 +175,14 @@ class Rescored:
             return None
         recall, k = check_recall(recall), check_k(k)
         asked = trial_queries(self.space, queries)
-        tests = trials(self._vectors, self._roster.live_slots(), asked, recall, k)
-        return self._tune_on(tests, Effort(k, 0.0), recall, k, real=asked is not None)
-
-    def _tune_on(
-        self, tests: list[Trial], least: Effort, recall: float, k: int, *, real: bool
-    ) -> Tuning:
+        live = self._roster.live_slots()
+        tests = trials(self._vectors, live, asked, recall, k)
         counts, shares, reached = zip(*map(self._effort_for, tests), strict=True)
-        count, share = max(least.candidates, *counts), max(least.share, *shares)
-        self.tuning = Tuning(count, share, reached[0], recall, k, len(self), real)
+        count, share, real = max(counts), max(shares), asked is not None
+        misses = tuner.foreseen(self._vectors, live, k, Effort(count, share), self._search)
+        self.release()
+        self.tuning = Tuning(count, share, reached[0], recall, k, len(self), real, misses)
+        self._watch = Watch()
         return self.tuning
 
     def _effort_for(self, trial: Trial) -> tuple[int, float, float]:

@@ -44,6 +44,10 @@ class Entry(BaseModel):
     candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = UNTUNED_CANDIDATES
     """How many candidates a search for `k` hits rescores, or walks the graph with."""
     k: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 10
+    foreseen_misses: Annotated[float, Field(ge=0, le=1)] | None = None
+    """What the guard's probes missed when `candidates` was chosen."""
+    raised: Literal[True] | None = None
+    """Whether new rows have since needed more."""
 
     @classmethod
     def of(cls, space: Space, quantization: Quantization = "binary") -> Self:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meanbit.core.checks import Codes, Floats, Ids, chunks, for_kernel
+from meanbit.core.guard import Watch
 from meanbit.core.index.layout import Layout
 from meanbit.core.index.roster import Roster, are_set, with_set
 from meanbit.core.index.scoring import scoring_for, takes_raw_queries
@@ -30,6 +31,10 @@ class Tuning:
     k: int
     rows: int
     real_queries: bool
+    foreseen_misses: float | None = None
+    """What the guard's probes missed, and may miss among new rows."""
+    raised: bool = False
+    """Whether new rows have since needed more effort, which the first two fields include."""
 
     @cached_property
     def effort(self) -> Effort:
@@ -52,6 +57,7 @@ class Snapshot:
     vectors: VectorFile | None
     tuning: Tuning | None = None
     tuning_queries: Floats | None = None
+    watch: Watch = field(default_factory=Watch)
     # Slots far outside the sample. Every search scores them exactly, whatever their codes say.
     strays: Ids = field(default_factory=lambda: np.zeros(0, np.int64))
 

@@ -1,60 +1,107 @@
 """Find the cheapest candidates and share of blocks that meet a recall target."""
 
 from bisect import bisect_left
+from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cache, partial
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.core.checks import Floats, Ids
-from meanbit.core.index import audit
+from meanbit.core import guard
+from meanbit.core.checks import Floats, Ids, chunks
+from meanbit.core.index.roster import MAX_ROWS, Roster
 from meanbit.core.index.snapshot import Snapshot, Tuning
-from meanbit.core.trial import Trial, stand_in_trials, trials
+from meanbit.core.ranges import Hits
+from meanbit.core.sampling import sample_rows
+from meanbit.core.space import Space
+from meanbit.core.trial import Trial, trials
 from meanbit.core.tuning import Effort, meets
+from meanbit.core.vectors import VectorFile
+
+Search: TypeAlias = Callable[[Floats, int, Effort], Hits]
 
 _SHARES = np.geomspace(0.002, 1, 72).tolist()
 _FEWEST_TO_PROBE = 4096
 
 
 def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
-    """After a write: tuned again if it has doubled or halved, or if its newest rows need it."""
+    """After a write: tuned again if it has doubled or halved, and raised if new rows need it."""
     tuning, roster = state.tuning, state.roster
     if tuning is None or not roster.live:
         return state
-    asked = state.tuning_queries, tuning.target, tuning.k
     if not tuning.rows / 2 < roster.live < 2 * tuning.rows:
-        state = tuned(state, *asked, everywhere=not tuning.real_queries)
-    newest = audit.due(roster, written, tuning)
-    if newest is None or state.vectors is None:
+        state = _tuned_again(state, tuning)
+    state = replace(state, watch=copy(state.watch))  # Copies of the index share the old one.
+    assert state.tuning is not None and state.vectors is not None
+    if not (runs := new_rows(state.watch, state.vectors, roster, written)):
         return state
-    settled = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
-    search = partial(settled.search, skip=roster.dead)
-    if audit.hard_to_find(state.vectors, newest, tuning, settled.effort(tuning.k), search):
-        return tuned(settled, *asked, everywhere=True, newest=newest)
-    return settled
+    state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
+    search = partial(state.search, skip=roster.dead)
+    return replace(
+        state,
+        tuning=raised(state.space, runs, state.tuning, state.effort(tuning.k), search, roster.live),
+    )
 
 
-def tuned(
-    snapshot: Snapshot,
-    queries: Floats | None,
-    recall: float,
-    k: int,
-    *,
-    everywhere: bool = False,
-    newest: Ids | None = None,
-) -> Snapshot:
-    """With `everywhere`, stand-ins must pass however many `queries` there are. So must those for
-    the `newest` slots.
-    """
+def _tuned_again(state: Snapshot, old: Tuning) -> Snapshot:
+    """The saved queries know nothing of the rows that raised the effort, so it is not lowered."""
+    kept, state = state.effort(old.k), tuned(state, state.tuning_queries, old.target, old.k)
+    if not old.raised or (new := state.tuning) is None:
+        return state
+    count, share = max(kept.candidates, new.candidates), max(kept.share, new.probed_share)
+    return replace(state, tuning=replace(new, candidates=count, probed_share=share, raised=True))
+
+
+def new_rows(watch: guard.Watch, vectors: VectorFile, roster: Roster, written: int) -> list[Floats]:
+    """The runs of the newest rows that the guard should measure after this write, if any."""
+    if written < 1 or not watch.due(written, vectors.read(np.array([roster.count - 1]))):
+        return []
+    count = min(roster.count, max(written, guard.RUN))
+    newest = roster.count - count + sample_rows(count, guard.MOST_ROWS)
+    return watch.unfamiliar(vectors.space, vectors.read(newest))
+
+
+def raised(
+    space: Space, runs: list[Floats], tuning: Tuning, usual: Effort, search: Search, rows: int
+) -> Tuning:
+    """The tuning, with as much more effort as the guard asks for."""
+    foreseen = tuning.foreseen_misses
+    foreseen = guard.usual_misses(tuning.target) if foreseen is None else foreseen
+    most = max(rows / usual.candidates, 1 / usual.share)
+    needed = guard.needed_effort(space, runs, foreseen, raised=tuning.raised, most=most)
+    if (scale := _measured(needed, tuning.k, usual, search)) == 1:
+        return tuning
+    more = tuning.effort.scaled(scale)
+    candidates = min(more.candidates, MAX_ROWS)
+    return replace(tuning, candidates=candidates, probed_share=more.share, raised=True)
+
+
+def foreseen(vectors: VectorFile, live: Ids, k: int, effort: Effort, search: Search) -> float:
+    sample = vectors.read(live[sample_rows(len(live), 2 * guard.RUN)])
+    return _measured(guard.foreseen_misses(vectors.space, sample), k, effort, search)
+
+
+def _measured(
+    measurement: guard.Measurement[float], k: int, usual: Effort, search: Search
+) -> float:
+    def scores(probes: Floats, scale: float) -> Floats:
+        effort = usual.scaled(max(scale, k / usual.candidates))
+        parts = chunks(len(probes), effort.candidates)
+        return np.concatenate([search(probes[part], k, effort)[0] for part in parts])
+
+    return guard.measured(measurement, scores)
+
+
+def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> Snapshot:
     state = snapshot.settled()
     state = replace(state, layout=state.layout.split(state.roster.alive(), state.points))
     vectors, rows = state.vectors, state.roster.live
     assert vectors is not None
     live = state.roster.live_slots()
-    tests = trials(vectors, live, queries, recall, k, stand_ins=everywhere)
-    if newest is not None:
-        tests += stand_in_trials(vectors, live, newest, recall, k)
+    tests = trials(vectors, live, queries, recall, k)
 
     @cache
     def recalls(test: Trial, effort: Effort) -> NDArray[np.float64]:
@@ -91,7 +138,9 @@ def tuned(
         candidates = int(candidates * 1.25) + 1
     first = tests[0]
     measured = float(recalls(first, best._replace(candidates=best.candidates + first.k - k)).mean())
+    search = partial(state.search, skip=state.roster.dead)
+    misses = foreseen(vectors, live, k, best.guarded(recall), search)
     vectors.release()
-    real = queries is not None and not everywhere
-    tuning = Tuning(best.candidates, best.share, measured, recall, k, rows, real)
-    return replace(state, tuning=tuning, tuning_queries=queries)
+    real = queries is not None
+    tuning = Tuning(best.candidates, best.share, measured, recall, k, rows, real, misses)
+    return replace(state, tuning=tuning, watch=guard.Watch(), tuning_queries=queries)

@@ -1,0 +1,148 @@
+"""Running the guard of a tuned recall on a collection, and storing what it asks for."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from qdrant_client import models
+
+from meanbit.adapters.qdrant import companion
+from meanbit.adapters.qdrant.examples import nearest
+from meanbit.adapters.qdrant.flow import Flow, T, call
+from meanbit.adapters.qdrant.points import stored_matrix
+from meanbit.adapters.qdrant.record import KEY, MAX_CANDIDATES, Entry
+from meanbit.adapters.qdrant.rewrite import rewrite_batch
+from meanbit.adapters.qdrant.setup import Context, Ours, Setup
+from meanbit.core import guard
+from meanbit.core.checks import Floats
+
+_log = logging.getLogger("meanbit")
+_MOST_CANDIDATES = 4000  # For ten hits. Past it a search by floats is quicker.
+_QUERIES_A_REQUEST = 32
+_WATCHES = 64
+
+
+def after_write(context: Context, name: str, written: Floats) -> Flow[None]:
+    """`written` are the user's vectors. A failure here must not call their write into doubt."""
+    try:
+        for ours in (yield from context.setup(name)).written:
+            if _is_guarded(context, ours) and len(written):
+                yield from _check(context, name, ours, written)
+    except Exception as error:
+        _log.warning(
+            "could not adjust the search of %r to new points. Run meanbit tune: %s", name, error
+        )
+
+
+def calibrated(context: Context, setup: Setup, ours: Ours) -> Flow[Entry]:
+    """An entry that tuning is about to store, with what the guard needs to know of it."""
+    misses = None
+    if _is_guarded(context, ours):
+        drawn = models.SampleQuery(sample=models.Sample.RANDOM)
+        if (
+            len(sample := (yield from _rows(setup, ours, drawn, 2 * guard.RUN)))
+            >= guard.FEWEST_ROWS
+        ):
+            misses = yield from _measured(setup, ours, guard.foreseen_misses(ours.space, sample))
+    return ours.entry.model_copy(update={"foreseen_misses": misses, "raised": None})
+
+
+def _is_guarded(context: Context, ours: Ours) -> bool:
+    """Local mode searches exactly, and the recall of floats is that of Qdrant's own graph."""
+    return ours.ranks and ours.space.codec is not None and not context.local_mode
+
+
+def _check(context: Context, name: str, ours: Ours, written: Floats) -> Flow[None]:
+    watch = _watch(context, name, ours.entry)
+    if (rows := watch.newest(written)) is None:
+        return
+    setup = yield from context.setup(name)
+    if len(rows) < guard.FEWEST_ROWS:
+        rows = yield from _rows(setup, ours, nearest(rows[-1].tolist()), guard.RUN)
+    if len(rows) < guard.FEWEST_ROWS or not (runs := watch.unfamiliar(ours.space, rows)):
+        return
+    entry = ours.entry
+    if (yield call("count", name, exact=False)).count <= entry.candidates:
+        return
+    foreseen = guard.usual_misses() if entry.foreseen_misses is None else entry.foreseen_misses
+    most = _MOST_CANDIDATES * max(1, entry.k / 10) / entry.candidates
+    needed = guard.needed_effort(ours.space, runs, foreseen, raised=bool(entry.raised), most=most)
+    if (scale := (yield from _measured(setup, ours, needed))) > 1:
+        more = MAX_CANDIDATES if scale >= most else _scaled(entry, scale).candidates
+        yield from _store(context, name, entry, more)
+
+
+def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
+    """What passed under one tuning says nothing of the next. The longest unused watch goes."""
+    key = name, entry.fingerprint, entry.foreseen_misses
+    watch = context.watches[key] = context.watches.pop(key, None) or guard.KeepingWatch()
+    if len(context.watches) > _WATCHES:
+        context.watches.pop(next(iter(context.watches.copy())), None)
+    return watch
+
+
+def _store(context: Context, alias: str, measured: Entry, candidates: int) -> Flow[None]:
+    """Others write the record too, so it is read just before. The effort never falls."""
+    name = yield from companion.real_name(alias)
+    record = (yield from context.setup(name, fresh=True)).record
+    for slot in ("active", "next") if record else ():
+        entry = getattr(record, slot)
+        same = entry and (entry.fingerprint, entry.k) == (measured.fingerprint, measured.k)
+        if record and same and entry.candidates < candidates:
+            raised = entry.model_copy(update={"candidates": candidates, "raised": True})
+            record = record.changed(**{slot: raised})
+            yield call("update_collection", name, metadata={KEY: record.stored()})
+            yield from companion.save_spare_record(name, record)
+    context.forget()
+
+
+def _scaled(entry: Entry, scale: float) -> Entry:
+    candidates = min(round(entry.candidates * scale), MAX_CANDIDATES - 1)
+    return entry.model_copy(update={"candidates": max(entry.k, candidates)})
+
+
+def _measured(setup: Setup, ours: Ours, measurement: guard.Measurement[T]) -> Flow[T]:
+    try:
+        probes, scale = next(measurement)
+        while True:
+            tried = replace(ours, entry=_scaled(ours.entry, scale))
+            probes, scale = measurement.send((yield from _scores(setup, tried, probes)))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def _scores(setup: Setup, ours: Ours, probes: Floats) -> Flow[Floats]:
+    k, step = ours.entry.k, setup.limits.search_max_batchsize or _QUERIES_A_REQUEST
+    blank = models.QueryRequest(using=ours.theirs, limit=k, with_payload=False)
+    asked = [blank.model_copy(update={"query": nearest(each)}) for each in probes.tolist()]
+    is_distance = ours.space.metric == "euclid" and ours.space.scores == "original"
+    scores = np.full((len(probes), k), -np.inf, np.float32)
+    for start in range(0, len(asked), step):
+        replies = yield from _ask(setup, ours, asked[start : start + step])
+        for row, reply in zip(scores[start:], replies, strict=False):
+            row[: len(reply.points)] = [-p.score if is_distance else p.score for p in reply.points]
+    return scores
+
+
+def _rows(setup: Setup, ours: Ours, query: Any, count: int) -> Flow[Floats]:
+    request = models.QueryRequest(
+        query=query,
+        using=ours.theirs,
+        limit=min(count, setup.limits.max_query_limit or count),
+        with_payload=False,
+        with_vector=[ours.theirs],
+    )
+    (reply,) = yield from _ask(setup, ours, [request])
+    rows, _ = stored_matrix(reply.points, ours.theirs, ours.space.dim)
+    usable: Floats = rows[rows.any(axis=1)]
+    return usable
+
+
+def _ask(setup: Setup, ours: Ours, requests: list[Any]) -> Flow[list[Any]]:
+    """Points without our vector are found at any effort, so they are not looked for."""
+    requests, _ = yield from rewrite_batch(
+        Context(), replace(setup, may_have_strays=False), ours, requests
+    )
+    return list((yield call("query_batch_points", setup.name, requests=requests)))

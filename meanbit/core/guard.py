@@ -1,0 +1,173 @@
+"""The guard of a tuned recall: it asks for more effort when new rows are harder to find.
+
+Tuning notes what share of their neighbours some probes miss, which are made from the rows that it
+saw. Probes made from new rows are held to the same share. Real queries may be easier or harder
+than any probe, but that cancels, so rows like the old ones ask for nothing.
+
+A measurement is a generator, so that a backend may answer it by blocking or by awaiting. It yields
+queries and a multiple of the usual effort, and is sent each query's best scores, padded with -inf.
+"""
+
+import zlib
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meanbit.core.checks import Floats
+from meanbit.core.sampling import sample_rows
+from meanbit.core.space import Space
+from meanbit.core.stand_ins import pairs
+
+T = TypeVar("T")
+Measurement: TypeAlias = Generator[tuple[Floats, float], Floats, T]
+
+RUN = 256
+"""How many rows are judged together."""
+FEWEST_ROWS = 64
+"""Fewer do not show a topic, so the stored rows that are nearest to them stand in."""
+MOST_ROWS = 64 * RUN
+"""A sample of this size stands for a larger write."""
+_ROWS_A_LOOK = 128
+_RUNS_A_WRITE = 4
+_TOPICS = 15
+_PROBES, _PROBES_A_ROUND = 192, 32
+_WIDE = 6  # This much more effort gives the answers, since an exact search would read every row.
+_STEP = 1.4
+_SLACK = 0.002
+
+
+def usual_misses(recall: float = 0.95) -> float:
+    """What probes tend to miss at this recall, for an effort that was stored without a measure."""
+    return 0.6 * (1 - recall)
+
+
+def foreseen_misses(space: Space, sample: Floats) -> Measurement[float]:
+    """For tuning to store. `sample` is drawn from all the rows."""
+    return float((yield from _misses(pairs(space, sample, 2 * _PROBES), 1.0)).mean())
+
+
+def needed_effort(
+    space: Space, runs: list[Floats], foreseen: float, *, raised: bool, most: float
+) -> Measurement[float]:
+    """How many times the usual effort these runs of rows need: from 1 to `most`.
+
+    Only plain evidence raises a tuning for the first time. Once `raised`, it keeps up closely.
+    """
+    scale = 1.0
+    for run in runs:
+        topic = _newest_topic(space, run)
+        probes, handicap, allowed = pairs(space, topic, _PROBES), 1.0, 2.5 * foreseen
+        if _beyond_chance(space, run.mean(0), space.mean, len(run)) > 0:
+            # The further a topic lies from the fitted rows, the more its real queries lose beyond
+            # what probes do. So the probes must pass with less effort than those will get.
+            shift = float(((topic.mean(0) - space.mean) ** 2).sum())
+            handicap, allowed = 1 + 1.5 * shift / max(shift, space.spread), 1.3 * foreseen
+        close = (raised or scale > 1) and handicap > 1
+        if not close and not (yield from _miss_more(probes, scale, allowed + 2 * _SLACK)):
+            continue
+        while scale < most and (yield from _miss_more(probes, scale / handicap, foreseen + _SLACK)):
+            scale = min(scale * _STEP, most)
+    return scale
+
+
+def measured(measurement: Measurement[T], search: Callable[[Floats, float], Floats]) -> T:
+    """Answer a measurement with a search that blocks."""
+    try:
+        asked = next(measurement)
+        while True:
+            asked = measurement.send(search(*asked))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+class _Topic(NamedTuple):
+    mean: Floats
+    since: int
+    until: int  # Rows written. A topic grows harder as it grows, so it is measured again.
+
+
+class Watch:
+    """Which new rows to measure. What it remembers only spares work: a new one misses nothing."""
+
+    def __init__(self) -> None:
+        self._written = 0
+        self._topics: list[_Topic] = []
+
+    def due(self, count: int, last: Floats) -> bool:
+        """After a write of `count` rows. Small ones are picked by a hash, as any process would."""
+        self._written += count
+        return zlib.crc32(last.tobytes()) % _ROWS_A_LOOK < count
+
+    def unfamiliar(self, space: Space, rows: Floats) -> list[Floats]:
+        """The runs of `rows` that are least like those given out lately."""
+        normal = space.normalise(rows[sample_rows(len(rows), MOST_ROWS)])
+        runs = np.array_split(normal, max(1, len(normal) // RUN))
+        means, now = np.array([run.mean(0) for run in runs]), self._written
+
+        def gaps(topic: _Topic) -> Floats:
+            return _beyond_chance(space, means, topic.mean, len(runs[0]) / 2)
+
+        chosen: list[Floats] = []
+        while len(chosen) < _RUNS_A_WRITE:
+            known = [gaps(topic) for topic in self._topics if topic.until > now]
+            least = np.min(known, axis=0) if known else ((means - space.mean) ** 2).sum(1) + 1e-30
+            if least[at := int(least.argmax())] <= 0:
+                break
+            same = (topic.since for topic in self._topics if gaps(topic)[at] <= 0)
+            since = min(same, default=now - len(rows))
+            topic = _Topic(means[at], since, now + max(RUN, (now - since) // 2))
+            self._topics = [*self._topics[-_TOPICS:], topic]
+            chosen.append(runs[at])
+        return chosen
+
+
+class KeepingWatch(Watch):
+    """For a store that cannot say which of its rows are the newest."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kept: list[Floats] = []
+
+    def newest(self, written: Floats) -> Floats | None:
+        """The rows to look at after this write, if it is due. They are few in a new process."""
+        kept = [*self._kept, written[-RUN:].copy()]
+        due = self.due(len(written), written[-1])
+        self._kept = [np.concatenate(kept)[-RUN:]] if due or len(kept) > RUN else kept
+        if not due:
+            return None
+        return written if len(written) >= RUN else self._kept[0]
+
+
+def _beyond_chance(space: Space, means: Floats, other: Floats, rows: float) -> Floats:
+    """Positive where a mean of this many rows lies further from `other` than chance explains."""
+    gaps: Floats = ((means - other) ** 2).sum(-1) - 2.5 * space.spread / rows
+    return gaps
+
+
+def _newest_topic(space: Space, run: Floats) -> Floats:
+    """The rows that pull the mean away, lest old topics among them hide a new one."""
+    offsets = run - space.mean
+    return run[np.argsort(offsets @ offsets.mean(0))[-max(32, len(run) // 4) :]]
+
+
+def _misses(probes: Floats, scale: float) -> Measurement[NDArray[np.float64]]:
+    """By score, so that any of several tied rows will do."""
+    found, best = (yield probes, scale), (yield probes, _WIDE * scale)
+    bars = np.maximum(found, best)[:, -1:]
+    misses: NDArray[np.float64] = (found < bars - 2e-6 * np.abs(bars)).mean(1)
+    return misses
+
+
+def _miss_more(probes: Floats, scale: float, share: float) -> Measurement[bool]:
+    """Whether the probes miss more than `share`. It stops asking once that is plain."""
+    misses = np.empty(0)
+    for start in range(0, len(probes), _PROBES_A_ROUND):
+        more = yield from _misses(probes[start : start + _PROBES_A_ROUND], scale)
+        misses = np.concatenate([misses, more])
+        spread = max(misses.std(), (share / 6) ** 0.5)  # Misses come in bursts, or not at all.
+        if abs(misses.mean() - share) > 2 * spread / len(misses) ** 0.5:
+            break
+    return bool(misses.mean() > share)
