@@ -17,12 +17,23 @@ from meanbit.adapters.files.columns import (
     listed,
     plain,
     refuse_counting_columns,
+    speaks_of_vectors,
 )
 from meanbit.adapters.files.table import Array, VectorTable, check_width, typed_ids
 from meanbit.core.errors import InputError
 
 _ARRAY_NAMES = {
-    "documents": (*VECTOR_NAMES, "corpus", "documents", "docs", "base", "train", "xb", "x"),
+    "documents": (
+        *VECTOR_NAMES,
+        "values",
+        "corpus",
+        "documents",
+        "docs",
+        "base",
+        "train",
+        "xb",
+        "x",
+    ),
     "queries": ("queries", "query", "queryembeddings", "queryvectors", "test", "xq", "q"),
 }
 _ID_NAMES = {
@@ -99,7 +110,9 @@ def read_npz(path: Path, column: str | None, role: str) -> VectorTable:
         for name in names:
             with archive.open(f"{name}.npy") as file:
                 shape, _, dtype = _header(file, archive.getinfo(f"{name}.npy").file_size)
-            if len(shape) > 1 and dtype.kind == "f":
+            usual_matrix = dtype.kind in "iu" and plain(name) in _ARRAY_NAMES[role]
+            matrix = len(shape) > 1 and (dtype.kind == "f" or dtype == np.int8 or usual_matrix)
+            if matrix or name == column or speaks_of_vectors(name, words=1):
                 matrices.append(name)
         if not names:
             raise InputError("it holds no arrays")
@@ -113,7 +126,10 @@ def read_npz(path: Path, column: str | None, role: str) -> VectorTable:
             usual += _ID_NAMES["documents"] + _ID_NAMES["queries"]
         id_name = next((n for wanted in usual for n in names if plain(n) == wanted), None)
         ids = None if id_name is None else _ids(npz_array(archive, id_name))
-        return _table(npz_array(archive, chosen), ids)
+        try:
+            return _table(npz_array(archive, chosen), ids)
+        except InputError as error:
+            raise InputError(f"array {chosen!r}: {error}") from error
 
 
 def _ids(array: Array) -> Array:

@@ -3,23 +3,24 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+from meanbit.adapters.files.cells import FEW_NUMBERS, Kind
 from meanbit.adapters.files.table import Array, VectorTable
 from meanbit.core.errors import InputError
 
-Kind = Literal["list", "number", "text"]
-
-VECTOR_NAMES = ("embedding", "embeddings", "vector", "vectors", "emb", "vec", "values")
+VECTOR_NAMES = ("embedding", "embeddings", "vector", "vectors", "emb", "vec", "embed")
 # In a batch API's reply, "id" is the request's, and "custom_id" the user's own.
 _ID_NAMES = ("customid", "id", "ids", "docid", "documentid", "corpusid", "queryid", "qid")
 _MORE_ID_NAMES = ("idoid", "pk", "key", "uuid", "pid")
 _ID_SUFFIX = re.compile(r"(?i:[\W_]id)$|[a-z](Id|ID)$")
 _ROW_NUMBER = re.compile(r"|index|idx|row|rowid|rownumber|no|unnamed\d+|(index)?level\d+")
 _NUMBERED = re.compile(r"(.*?)(\d+)")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_NEVER_VECTORS = re.compile(r".*((?<!centro)ids|tokens|mask|shape)")
 _SAMPLE_ROWS = 4096
 
 
@@ -29,16 +30,23 @@ class Columns:
 
     vector: list[int]
     id: int | None
-    is_list: bool = False
     # False when no name vouches for the columns, so that one of them may be an id.
     named: bool = True
     # False for a row index or a name such as user_id, which is the id only if it never repeats.
     surely_id: bool = True
+    # True when the names are unlike coordinates', so that whole numbers are surely something else.
+    fractions: bool = False
 
 
 def plain(name: str) -> str:
     """A column's name without case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+@lru_cache(maxsize=1024)
+def speaks_of_vectors(name: str, words: int = 0) -> bool:
+    """Whether a name, or its last few `words`, has a word such as "embedding"."""
+    return any(word.lower() in VECTOR_NAMES for word in _WORD.findall(name)[-words:])
 
 
 def listed(names: Sequence[str]) -> str:
@@ -76,48 +84,51 @@ def choose_one(names: Sequence[str], column: str | None, usual: Sequence[str]) -
     )
 
 
+def _claim(name: str, kind: Kind) -> int:
+    """How plainly a field is the vector. Its name counts first, whether or not it can be read."""
+    leaf = plain(name.rpartition(".")[2])
+    if kind == "number" or _NEVER_VECTORS.fullmatch(leaf):
+        return 0
+    if leaf in VECTOR_NAMES:
+        return 5 if "." in name else 6
+    if speaks_of_vectors(name, words=kind == "text"):
+        return 3 + (leaf == "values")
+    return 1 + (leaf == "values") if kind == "list" else 0
+
+
 def choose_columns(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Columns:
     """Find the vectors in a table whose columns have names."""
-    layout = _choose_columns(names, kinds, column)
-    usual = layout.id is not None and plain(names[layout.id]) in _ID_NAMES
-    return replace(layout, surely_id=usual)
-
-
-def _choose_columns(names: Sequence[str], kinds: Sequence[Kind], column: str | None) -> Columns:
-    scalars = [i for i, kind in enumerate(kinds) if kind != "list"]
-    found = find_id([names[i] for i in scalars])
-    id_column = None if found is None else scalars[found]
-    if lists := [i for i, kind in enumerate(kinds) if kind == "list"]:
-        chosen = choose_one([names[i] for i in lists], column, VECTOR_NAMES)
-        return Columns([lists[chosen]], id_column, is_list=True)
-
-    free = [i for i in scalars if i != id_column and find_id([names[i]]) is None]
-    families = _numbered_families(names, free)
-    # A family with a damaged cell must fail on that cell, not lose the column.
-    families = {k: v for k, v in families.items() if any(kinds[i] == "number" for i in v)}
-    if families:
-        prefix = list(families)[choose_one(list(families), column, VECTOR_NAMES)]
-        others = [names[i] for i in free if kinds[i] == "number" and i not in families[prefix]]
-        if column is None and len(families) == 1 and len(others) >= len(families[prefix]):
-            raise InputError(
-                f"the columns {listed(others)} could be coordinates too. If they are not, name "
-                f"the prefix {prefix!r} with --vector (column= in Python)"
-            )
-        before = families[prefix][0] - 1
-        starts_at_one = names[before + 1] == "1" and before > 0
-        if starts_at_one and kinds[before] == "number" and before != id_column:
-            raise InputError(
-                f"the column {names[before]!r} before '1' could be coordinate 0. "
-                "Call the coordinates dim0, dim1, ..."
-            )
-        return Columns(families[prefix], id_column, named=bool(prefix))
+    id_column = find_id(names)
+    usual_id = id_column is not None and plain(names[id_column]) in _ID_NAMES
+    free = [i for i, name in enumerate(names) if find_id([name]) is None or kinds[i] == "list"]
     numbers = [i for i in free if kinds[i] == "number"]
-    if len(numbers) < 2 or column is not None:
-        raise InputError(
-            f"no vectors{f' called {column!r}' if column else ''} among its columns "
-            f"({listed(names)}). Save a column of lists, or one column for each coordinate"
-        )
-    return Columns(numbers, id_column, named=False)
+    choices = {names[i]: [i] for i in free if kinds[i] != "number"}
+    claims = {name: _claim(name, kinds[i]) for name, (i,) in choices.items()}
+    for prefix, family in _numbered_families(names, free).items():
+        # A family with a damaged cell must fail on that cell, not lose the column.
+        if any(kinds[i] == "number" for i in family):
+            # A few such as top1 and top5 do not vie with a list.
+            plausible = len(family) >= FEW_NUMBERS or names[family[0]].endswith("0")
+            if plausible or not any(claims.values()) or column == prefix:
+                choices[prefix], claims[prefix] = family, _claim(prefix, "list")
+            claims.update({names[i]: 0 for i in family})
+    if not (best := max(claims.values(), default=0)) and column is None:
+        if len(numbers) < FEW_NUMBERS:
+            raise InputError(
+                f"no vectors among its columns ({listed(names)}). Save a column of lists, or call "
+                "the coordinates dim0, dim1, ..."
+            )
+        return Columns(numbers, id_column, named=False, surely_id=usual_id, fractions=True)
+    rivals = [name for name in choices if column is not None or claims[name] == best]
+    chosen = rivals[choose_one(rivals, column, ())]
+    vector = choices[chosen]
+    if len(vector) > 1:
+        _check_family(names, vector, [] if column else sorted(set(numbers) - set(vector)), chosen)
+    elif (chosen.removesuffix("values") + "indices", "list") in zip(names, kinds, strict=True):
+        raise InputError(f"{chosen!r} holds sparse vectors. Save dense ones")
+    elif vector == [id_column]:
+        id_column = None
+    return Columns(vector, id_column, named=bool(chosen) or len(vector) == 1, surely_id=usual_id)
 
 
 def _numbered_families(names: Sequence[str], columns: Sequence[int]) -> dict[str, list[int]]:
@@ -126,18 +137,26 @@ def _numbered_families(names: Sequence[str], columns: Sequence[int]) -> dict[str
     for i in columns:
         if match := _NUMBERED.fullmatch(plain(names[i])[-64:]):
             groups[match[1]].append((int(match[2]), i))
-    families = {}
-    for prefix, members in groups.items():
-        if len(members) < 2:
-            continue
-        numbers = sorted(number for number, _ in members)
-        if numbers != list(range(numbers[0], numbers[0] + len(numbers))):
-            raise InputError(
-                f"the columns {listed([names[i] for _, i in members])} repeat or skip a number. "
-                "Export every coordinate once"
-            )
-        families[prefix] = [i for _, i in sorted(members)]
-    return families
+    return {key: [i for _, i in sorted(group)] for key, group in groups.items() if len(group) > 1}
+
+
+def _check_family(names: Sequence[str], family: list[int], others: list[int], prefix: str) -> None:
+    numbers = [int(plain(names[i])[-64:].removeprefix(prefix)) for i in family]
+    if numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        raise InputError(
+            f"the columns {listed([names[i] for i in family])} repeat or skip a number. "
+            "Export every coordinate once"
+        )
+    if len(others) >= len(family):
+        raise InputError(
+            f"the columns {listed([names[i] for i in others])} could be coordinates too. If they "
+            f"are not, name the prefix {prefix!r} with --vector (column= in Python)"
+        )
+    if names[family[0]] == "1" and family[0] > 1 and family[0] - 1 in others:
+        raise InputError(
+            f"the column {names[family[0] - 1]!r} before '1' could be coordinate 0. "
+            "Call the coordinates dim0, dim1, ..."
+        )
 
 
 def counting_columns(vectors: Array) -> list[int]:
@@ -167,5 +186,18 @@ def finished(table: VectorTable, layout: Columns) -> VectorTable:
     """The checks on a layout that need all of its values."""
     if table.ids is not None and not layout.surely_id and len(np.unique(table.ids)) < len(table):
         table = VectorTable(table.vectors)
+    if layout.named:
+        return table
     way_out = "Call that column 'id' or remove it; or call the coordinates dim0, dim1, ..."
-    return table if layout.named else refuse_counting_columns(table, way_out)
+    refuse_counting_columns(table, way_out)
+    sample = np.abs(table.vectors[:_SAMPLE_ROWS])
+    sizes = sample.mean(axis=0, dtype=np.float64)
+    # Other columns stand beside the coordinates, and a model's few large ones among them.
+    strays = [i for i in (0, len(sizes) - 1) if sizes[i] > 20 * np.median(sizes) > 0]
+    whole = (sample == np.rint(sample)).all(axis=0) & (sizes > 0)
+    if strays := strays or np.flatnonzero(whole & layout.fractions).tolist():
+        raise InputError(
+            f"number {strays[0] + 1} of each vector ({table.vectors[0, strays[0]]:g}, ...) is more "
+            f"like a count, a time or a price than a coordinate. {way_out}"
+        )
+    return table

@@ -19,6 +19,7 @@ _Entry = tuple[str, object, object, object]  # where it stands, query, document,
 _QUERY = ("queryid", "qid", "topicid", "topic", "questionid", "query", "q")
 _DOCUMENT = ("corpusid", "docid", "documentid", "docno", "pid", "passageid", "document", "doc")
 _GRADE = ("score", "relevance", "rel", "relevant", "grade", "label", "judgement", "judgment")
+_MISSING = (None, "", "\\N")
 _LAYOUTS = "Give it the header query-id, corpus-id, score, or TREC's four columns"
 
 
@@ -28,7 +29,7 @@ def read_judgements(path: str | PathLike[str]) -> Judgements:
     judgements: Judgements = {}
     with text.reading(file):
         for where, query, document, cell in _entries(file):
-            if query in (None, "") or document in (None, ""):
+            if query in _MISSING or document in _MISSING:
                 raise InputError(f"{where} lacks a query id or a document id")
             grade = text.number(str(int(cell) if isinstance(cell, bool) else cell))
             if grade is None or not grade.is_integer():
@@ -122,9 +123,8 @@ def _from_delimited(path: Path) -> Iterator[_Entry]:
         header_line, positions = _positions_without_header(head)
     query, document, grade = positions
     width = len(header) or 1 + (grade or 0)
-    for line, raw in text.rows(path, separator):
-        cells = [cell.strip() for cell in raw]
-        if line <= header_line or cells == header:
+    for line, cells in text.rows(path, separator, _looks_like_judgement, width):
+        if line <= header_line or cells == header or not any(cells):
             continue
         if len(cells) <= max(query, document, grade or 0) or any(cells[width:]):
             raise InputError(f"line {line} has {len(cells)} columns, not {width}. {_LAYOUTS}")

@@ -1,19 +1,17 @@
 """Vectors from Parquet, one batch of rows at a time."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.files.columns import (
-    Columns,
-    Kind,
-    choose_columns,
-    finished,
-)
-from meanbit.adapters.files.table import Array, Batch, VectorTable, spool
-from meanbit.core.checks import as_vectors
+from meanbit.adapters.files.columns import Columns, finished
+from meanbit.adapters.files.records import entries, survey
+from meanbit.adapters.files.table import Array, Batch, VectorTable, batched, spool
+from meanbit.adapters.files.text import HEAD_ROWS
+from meanbit.core.checks import as_matrix
 from meanbit.core.errors import InputError, require
 
 _BATCH_ROWS = 1024
@@ -24,20 +22,27 @@ def open_parquet(path: Path) -> Any:
     return parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
 
 
-def _kind(column_type: Any) -> Kind:
-    types = require("pyarrow.types", extra="files")
-    inner = None if types.is_dictionary(column_type) else getattr(column_type, "value_type", None)
-    element = column_type if inner is None else inner
-    if not (types.is_floating(element) or types.is_integer(element)):
-        return "text"
-    return "number" if inner is None else "list"
+def _records(file: Any, names: list[str]) -> Iterator[Any]:
+    for batch in file.iter_batches(HEAD_ROWS, columns=names):
+        yield from batch.to_pylist()
 
 
 def read_parquet(path: Path, column: str | None) -> VectorTable:
+    types = require("pyarrow.types", extra="files")
     with open_parquet(path) as file:
         schema = file.schema_arrow
-        layout = choose_columns(schema.names, [_kind(kind) for kind in schema.types], column)
-        table = spool(_batches(file, schema.names, layout))
+        # Not every time has a Python value, and none is a vector.
+        fields = {field.name: field.type for field in schema if not types.is_temporal(field.type)}
+        names, layout = survey(list(islice(_records(file, [*fields]), HEAD_ROWS)), column)
+        items = [getattr(t := fields.get(names[i]), "value_type", t) for i in layout.vector]
+        numeric = all(
+            t is not None and (types.is_floating(t) or types.is_integer(t)) for t in items
+        )
+        if numeric and (layout.id is None or names[layout.id] in fields):
+            table = spool(_batches(file, names, layout))
+        else:
+            records = ((f"row {i}", r) for i, r in enumerate(_records(file, [*fields])))
+            table = spool(batched(entries(records, names, layout)))
     if table.ids is None:
         table = VectorTable(table.vectors, _range_index(schema, len(table)))
     return finished(table, layout)
@@ -57,14 +62,13 @@ def _batches(file: Any, names: list[str], layout: Columns) -> Iterator[Batch]:
     id_name = None if layout.id is None else names[layout.id]
     start = dim = 0
     for batch in file.iter_batches(_BATCH_ROWS, columns=wanted + [id_name] * (id_name is not None)):
-        if layout.is_list:
+        if len(wanted) == 1:
             vectors = _stack(batch.column(wanted[0]), start, dim)
         else:
             vectors = np.column_stack(
                 [batch.column(name).to_numpy(zero_copy_only=False) for name in wanted]
             )
-        if vectors.dtype.kind != "f":
-            vectors = as_vectors(vectors)  # refuses packed bits, while their type is still known
+        as_matrix(vectors, dim or None)  # refuses packed bits, while their type is still known
         start, dim = start + len(vectors), vectors.shape[1]
         yield vectors, None if id_name is None else batch.column(id_name).to_pylist()
 

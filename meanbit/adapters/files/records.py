@@ -1,25 +1,25 @@
 """Vectors from JSON Lines and JSON."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from meanbit.adapters.files import text
-from meanbit.adapters.files.columns import (
-    Columns,
-    Kind,
-    choose_columns,
-    finished,
-    plain,
-)
-from meanbit.adapters.files.delimited import list_items, parse_numbers
-from meanbit.adapters.files.table import BATCH_VALUES, Array, Batch, VectorTable, spool
+from meanbit.adapters.files import columns, text
+from meanbit.adapters.files.cells import column_kind, kind_of, vector_in
+from meanbit.adapters.files.columns import Columns, choose_columns, finished, plain
+from meanbit.adapters.files.table import Entry, VectorTable, batched, id_text, spool
 from meanbit.core.errors import InputError
 
 Record = tuple[str, Any]
+
+_PLURAL = re.compile("embeddings|vectors", re.IGNORECASE)
+
+
+class _Several(list[Any]):
+    """One value for each of a record's vectors, as in the reply to a request with many inputs."""
 
 
 def read_json_lines(path: Path, column: str | None) -> VectorTable:
@@ -30,7 +30,7 @@ def read_json(path: Path, column: str | None) -> VectorTable:
     document = text.json_document(path)
     if isinstance(document, dict):
         document = _records_in(document)
-    if not isinstance(document, list) or _kind(document) == "list":
+    if not isinstance(document, list) or kind_of(document) == "list":
         document = [document]
     return _read(((f"record {i}", record) for i, record in enumerate(document, start=1)), column)
 
@@ -47,12 +47,12 @@ def _records_in(document: dict[str, Any]) -> Any:
         case {"data": list(rows)}:
             return rows
     values = list(document.values())
-    if matrix := next((each for each in values if isinstance(each, list) and _vectors(each)), None):
+    lists = {k: v for k, v in document.items() if isinstance(v, list | None)}
+    named = [v for k, v in lists.items() if columns.speaks_of_vectors(k)]
+    if matrix := next((v for v in named or values if isinstance(v, list) and _vectors(v)), None):
         # Lists side by side, as Chroma's get returns them.
-        columns = {
-            k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(matrix)
-        }
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        sides = {k: v for k, v in document.items() if isinstance(v, list) and len(v) == len(matrix)}
+        return [dict(zip(sides, row, strict=True)) for row in zip(*sides.values(), strict=True)]
     if len(values) > 1 and _vectors(values):
         return [{"id": key, "vector": value} for key, value in document.items()]
     if not values or not _all(dict, values):
@@ -63,7 +63,7 @@ def _records_in(document: dict[str, Any]) -> Any:
             {"index": label} | {name: cells.get(label) for name, cells in document.items()}
             for label in values[0]
         ]
-    if not any("list" in map(_kind, record.values()) for record in values):
+    if not any("list" in map(kind_of, record.values()) for record in values):
         if len(values) > 1 and all(each.keys() == values[0].keys() for each in values):
             raise InputError("its rows cannot be told from its columns. Use orient='records'")
         return document
@@ -77,58 +77,67 @@ def _all(kind: type, values: list[Any]) -> bool:
 def _vectors(values: list[Any]) -> bool:
     """Whether these are vectors. One that is missing is reported when its record is read."""
     present = [each for each in values[:100] if each is not None]
-    return bool(present) and all(_kind(each) == "list" for each in present)
-
-
-def _kind(value: object) -> Kind:
-    if isinstance(value, str):
-        return "list" if list_items(value) else "text"
-    if isinstance(value, list) and len(value) > 1 and isinstance(value[-1], float | None):
-        # A vector with gaps, as pandas writes NaN: reading it names the record.
-        return "text" if isinstance(value[0], list | dict) else "list"
-    if isinstance(value, list) and value and isinstance(value[0], int | float | str):
-        if isinstance(value[-1], list | dict):
-            return "text"
-        return "text" if text.number(str(value[0])) is None else "list"
-    return "number" if type(value) in (int, float) else "text"
+    return bool(present) and all(kind_of(each) == "list" for each in present)
 
 
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """A record's values by dotted name, which reaches the vector in an embedding API's reply."""
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict | list):
-        yield from _fields(value[0], name)
-    elif not name and isinstance(value, list) and value and isinstance(value[-1], list):
-        raise InputError("its rows have no column names. Use orient='records'")
-    elif isinstance(value, dict):
+    items = value if isinstance(value, list) else []
+    if isinstance(value, dict):
         for key, inner in value.items():
             yield from _fields(inner, f"{name}.{key}" if name else key)
+    elif len(items) == 1 and (isinstance(items[0], dict) or _vectors(items)):
+        yield from _fields(items[0], name)
+    elif not name and items and isinstance(items[-1], list):
+        raise InputError("its rows have no column names. Use orient='records'")
+    elif items and isinstance(items[0], dict) and _all(dict, items):
+        if _all(int, [item.get("index") for item in items]):
+            items = sorted(items, key=lambda item: item["index"])
+        parts = [dict(_fields(item, name)) for item in items]
+        keys = dict.fromkeys(chain(*parts))
+        if any(map(columns.speaks_of_vectors, keys)):
+            yield from ((key, _Several(part.get(key) for part in parts)) for key in keys)
+    # Under a name in the singular, a matrix is one document's tokens.
+    elif _PLURAL.search(name) and _vectors(items[:1]):
+        yield name, _Several(items)
     else:
         yield name or "vector", value
 
 
-def _read(records: Iterator[Record], column: str | None) -> VectorTable:
-    first = next(records, None)
-    if first is None:
+def survey(head: list[Any], column: str | None) -> tuple[list[str], Columns]:
+    """The fields of the first records, and which hold the vector. Some records may have failed."""
+    if not head:
         raise InputError("it is empty")
-    fields = dict(_fields(first[1]))
-    names = list(fields)
-    layout = choose_columns(names, [_kind(value) for value in fields.values()], column)
-    table = spool(_batches(chain([first], records), names, layout))
-    return finished(table, layout)
+    seen = defaultdict[str, list[Any]](list)
+    for name, value in chain.from_iterable(map(_fields, head)):
+        seen[name] += value[:1] if isinstance(value, _Several) else [value]
+    kinds = {name: column_kind(values) for name, values in seen.items()}
+    # A null in place of an object says less than the fields that other records have there.
+    parents = {name[:i] for name in kinds for i, mark in enumerate(name) if mark == "."}
+    names = [name for name in kinds if name not in parents or kinds[name] == "list"]
+    return names, choose_columns(names, [kinds[name] for name in names], column)
 
 
-def _batches(records: Iterator[Record], names: list[str], layout: Columns) -> Iterator[Batch]:
-    dim = 0
-    while batch := list(islice(records, BATCH_VALUES // dim + 1 if dim else 1)):
-        vectors, ids = [], []
-        for where, record in batch:
-            fields = dict(_fields(record))
-            values = [_field(fields, names[i], where) for i in layout.vector]
-            vectors.append(_vector(values[0] if layout.is_list else values, dim, where))
-            dim = len(vectors[0])
-            if layout.id is not None:
-                ids.append(_field(fields, names[layout.id], where))
-        yield np.stack(vectors), None if layout.id is None else ids
+def _read(records: Iterator[Record], column: str | None) -> VectorTable:
+    head = list(islice(records, text.HEAD_ROWS))
+    names, layout = survey([record for _, record in head], column)
+    return finished(spool(batched(entries(chain(head, records), names, layout))), layout)
+
+
+def entries(records: Iterator[Record], names: list[str], layout: Columns) -> Iterator[Entry]:
+    dim, name = 0, names[layout.vector[0]]
+    for where, record in records:
+        fields = dict(_fields(record))
+        values = [_field(fields, names[i], where) for i in layout.vector]
+        values = [values] if values[1:] else values[0] if type(values[0]) is _Several else values
+        label = None if layout.id is None else _field(fields, names[layout.id], where)
+        for i, value in enumerate(values):
+            vector = vector_in(value, name, dim, where, set())
+            dim = len(vector)
+            if isinstance(label, list) and len(label) == len(values):
+                yield vector, id_text(label[i])
+            else:
+                yield vector, f"{id_text(label)}:{i}" if values[1:] and label is not None else label
 
 
 def _field(fields: dict[str, Any], name: str, where: str) -> Any:
@@ -138,12 +147,3 @@ def _field(fields: dict[str, Any], name: str, where: str) -> Any:
     if value is None:
         raise InputError(f"{where} has no {name!r}. Fill it in, or remove that record")
     return value
-
-
-def _vector(value: Any, dim: int, where: str) -> Array:
-    items = list_items(value) if isinstance(value, str) else value
-    if not isinstance(items, list) or not items:
-        raise InputError(f"{where} has no vector. Remove records that were not embedded")
-    if len(items) == (dim or len(items)) and set(map(type, items)) <= {int, float}:
-        return np.array(items, dtype=np.float64)
-    return parse_numbers([str(item) for item in items], dim or len(items), where, set())

@@ -3,8 +3,9 @@
 import mmap
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from meanbit.core.errors import InputError
 
 Array = NDArray[Any]
 Batch = tuple[Array, Sequence[object] | None]
+Entry = tuple[Array, object]  # one vector, and its id or None
 
-# Readers hand over about this many numbers at a time.
-BATCH_VALUES = 1 << 18
+_BATCH_ROWS = 256
 _MAPPED_ROWS = 128
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _INTEGER_AS_FLOAT = re.compile(r"\d+\.0|\d\.\d{18}e\+\d\d")  # by pandas, and by np.savetxt
@@ -82,6 +83,13 @@ def typed_ids(values: Iterable[object]) -> Array:
     if all(_PLAIN_INTEGER.fullmatch(text) and abs(int(text)) < 2**63 for text in texts):
         return np.array([int(text) for text in texts], dtype=np.int64)
     return np.array(texts, dtype=np.dtypes.StringDType())
+
+
+def batched(entries: Iterator[Entry]) -> Iterator[Batch]:
+    for first in entries:
+        check_width(len(first[0]))
+        vectors, ids = zip(first, *islice(entries, _BATCH_ROWS), strict=True)
+        yield np.stack(vectors), None if ids[0] is None else ids
 
 
 def spool(batches: Iterable[Batch]) -> VectorTable:

@@ -2,9 +2,10 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -14,12 +15,21 @@ from meanbit.core.checks import MAX_DIM
 from meanbit.core.errors import InputError
 
 Row = tuple[int, list[str]]
+Merit = Callable[[list[str]], int]  # of a row's cells: over 1 if they hold data
 
 HEAD_ROWS = 40
 MAX_COLUMNS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 24
 # In order of preference: a comma may be a decimal mark, and a space may be part of a text.
 _SEPARATORS = "\t;|, "
+# Rules and row counts, as database shells print them.
+_DECORATION = re.compile(r"[+|: ]*--[-+|: ,\t]*|\\\.|\(?\d+ rows?( \w+ed| in set.*)?[).]?|COPY \d+")
+_BARE_LIST = re.compile(
+    r'(?<!["\w])(\[\[[-+\d.e, \[\]]*?\]\]|[\[{(] *-?[\d.][\w.+\-, ]{6,}+[\]})])(?!")'
+)
+# Ways to read a row, in order of preference. The last forgives text after a closing quote.
+_QUOTED, _RAW, _ESCAPES = {"strict": True}, {"quoting": csv.QUOTE_NONE}, {"escapechar": "\\"}
+_STYLES: list[dict[str, Any]] = [_QUOTED, _QUOTED | _ESCAPES, _RAW, _RAW | _ESCAPES, {}]
 
 
 @contextmanager
@@ -49,37 +59,73 @@ def lines(path: Path) -> Iterator[str]:
             yield line
 
 
-def rows(path: Path, separator: str) -> Iterator[Row]:
-    """Each row that is not empty, with the number of its line."""
+def _lines_to_split(path: Path, separator: str) -> Iterator[str]:
+    """Lines in which a list without quotes no longer holds the separator."""
+    other = " " if separator == "," else ","
+    for line in lines(path):
+        if separator == " ":
+            line = line.replace("\t", " ").strip() + "\n"
+        if separator in ", " and any(bracket in line for bracket in "[{("):
+            line = _BARE_LIST.sub(lambda found: found[0].replace(separator, other), line)
+        yield line
+
+
+def rows(path: Path, separator: str, merit: Merit, width: int = 0) -> Iterator[Row]:
+    """Each row with the number of its first line, whether or not the file quotes or escapes.
+
+    A row is read in the first way that gives it `width` cells and joins no two lines of data.
+    """
     # The default of 128 kB is less than one wide vector in a single cell.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    source = lines(path)
-    if separator == " ":
-        source = (line.replace("\t", " ").strip() for line in source)
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
-    for cells in reader:
+    source, ahead, line = _lines_to_split(path, separator), list[str](), 1
+
+    def coming() -> Iterator[str]:
+        for i in count():
+            ahead.extend(islice(source, i == len(ahead)))
+            if i == len(ahead):
+                return
+            yield ahead[i]
+
+    def readings(first: str) -> Iterator[tuple[list[str], int]]:
+        runs_on = first.endswith("\\\n")  # as MySQL escapes a line break
+        for style in _STYLES[1::2] + _STYLES if runs_on else _STYLES:
+            reader = csv.reader(coming(), delimiter=separator, skipinitialspace=True, **style)
+            with suppress(csv.Error):
+                cells, taken = next(reader), ahead[: reader.line_num]
+                least = 2 if runs_on or not taken[1:] else max(2, merit(cells) / 2)
+                data = (one for one in taken if merit(one.strip().split(separator)) >= least)
+                if len(taken) == 1 or not list(islice(data, 1, 2)):
+                    yield cells, len(taken)
+
+    while first := next(coming(), ""):
+        cells, taken = next(readings(first))
+        if width and len(cells) != width:
+            cells, taken = next((r for r in readings(first) if len(r[0]) == width), (cells, taken))
         if len(cells) > MAX_COLUMNS and separator != " ":
-            raise InputError(
-                f"line {reader.line_num} has over {MAX_COLUMNS} columns. Save one vector to a row"
-            )
-        if any(cell.strip() for cell in cells):
-            yield reader.line_num, cells
+            raise InputError(f"line {line} has too many columns. Save one vector to a row")
+        if not _DECORATION.fullmatch(first.strip()):
+            yield line, [cell.strip() for cell in cells]
+        line += taken
+        del ahead[:taken]
 
 
-def find_separator(path: Path, merit: Callable[[list[str]], int]) -> tuple[str, list[Row]]:
-    """The separator under which the first rows make most sense, and those rows."""
-    best: tuple[int, str, list[Row]] | None = None
-    for separator in _SEPARATORS:
-        head = [
-            (line, [cell.strip() for cell in cells])
-            for line, cells in islice(rows(path, separator), HEAD_ROWS)
-        ]
-        score = sum(merit(cells[: 2 * MAX_DIM]) for _, cells in head)
-        if best is None or score > best[0]:
-            best = (score, separator, head)
-    if best is None or not best[2]:
+def find_separator(path: Path, merit: Merit) -> tuple[str, list[Row]]:
+    """The separator under which the first rows make most sense, and those that are not empty."""
+    heads = {
+        separator: list(islice((r for r in rows(path, separator, merit) if any(r[1])), HEAD_ROWS))
+        for separator in _SEPARATORS
+    }
+
+    def sense(separator: str) -> tuple[int, int]:
+        # Spaces also find the numbers inside a text, so they must find far more to win.
+        split = [len(cells) > 1 and separator != " " for _, cells in heads[separator]]
+        merits = [merit(cells[: 2 * MAX_DIM]) for _, cells in heads[separator]]
+        return sum(merits) * (1 + (2 * sum(split) > len(split))), sum(split)
+
+    best = max(heads, key=sense)
+    if not heads[best]:
         raise InputError("it is empty")
-    return best[1], best[2]
+    return best, heads[best]
 
 
 def number(cell: str) -> float | None:
