@@ -255,3 +255,20 @@ def test_a_folder_of_local_mode(tmp_path, cone):
     with closing(QdrantClient(path=str(tmp_path))) as client:
         client.upsert("docs", [m.PointStruct(id=500, vector=vectors[0].tolist())])
         assert len(client.retrieve("docs", [1], with_vectors=True)[0].vector) == DIM
+
+
+def test_a_shard_finds_what_a_bare_one_wrote_and_indexed(tmp_path, fit, cone):
+    listed = [qe.Point(row, vector) for row, vector in enumerate(cone(1500, DIM).tolist())]
+    config = qe.EdgeConfig(
+        qe.EdgeVectorParams(DIM, qe.Distance.Cosine),
+        hnsw_config=qe.HnswIndexConfig(m=4, ef_construct=32, full_scan_threshold=10),
+        optimizers=qe.EdgeOptimizersConfig(indexing_threshold=1, default_segment_number=1),
+    )
+    with closing(create_shard(tmp_path, config, space=fit())) as wrapped:
+        wrapped.update(UpdateOperation.upsert_points(listed[150:]))
+        wrapped.unwrapped.update(qe.UpdateOperation.upsert_points(listed[:150]))
+        wrapped.optimize()
+        for row, vector in enumerate(cone(1500, DIM)[:20].tolist()):
+            query = qe.Query.Nearest(vector)
+            assert wrapped.query(qe.QueryRequest(10, query=query))[0].id == row
+            assert wrapped.search(qe.SearchRequest(query, 10))[0].id == row

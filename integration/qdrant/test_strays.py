@@ -8,6 +8,7 @@ import meanbit
 from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, our_names, points, upgraded
 from meanbit.adapters.qdrant import repair, wrap
+from meanbit.adapters.qdrant.store import store_of
 from meanbit.migrate import verify
 
 EAGER = m.OptimizersConfigDiff(indexing_threshold=1, vacuum_min_vector_number=100)
@@ -161,3 +162,29 @@ def test_one_large_column_does_not_hide_an_outdated_vector(bridge, cone, metric)
     updates = [m.PointVectors(id=row, vector=each) for row, each in enumerate(changed)]
     bridge.client.update_vectors(name, updates)
     assert repair(client, name, everything=True) == 20
+
+
+@pytest.mark.parametrize(
+    ("scores", "metric", "column", "spread"),
+    [("original", "euclid", 1000, 0), ("original", "dot", 0, 1), ("centred", "cosine", 3, 0)],
+)
+def test_data_that_codes_cannot_rank_is_searched_by_floats(
+    real_engine, cone, scores, metric, column, spread
+):
+    random, vectors = np.random.default_rng(0), cone(1520, DIM)
+    vectors[:, 0] += column * random.integers(5, size=len(vectors))
+    vectors *= random.lognormal(0, spread, (len(vectors), 1))
+    queries, vectors = vectors[:20].astype(float), vectors[20:]
+    space = meanbit.fit(vectors, scores=scores, metric=metric, codec="rotated")
+    client, name = wrap(real_engine.client), real_engine.name()
+    client.create_collection(name, params(DIM, metric), optimizers_config=EAGER, space=space)
+    client.upsert(name, points(vectors))
+    real_engine.optimise(name)
+    store_of(client).open(name).set_candidates(10, 10)
+    truth = space.score(queries, vectors)
+    if metric == "euclid":
+        truth = -np.linalg.norm(queries[:, None] - vectors, axis=2)
+    found = [[hit.id for hit in client.query_points(name, each).points] for each in queries]
+    assert (
+        np.mean([np.isin(f, np.argsort(-t)[:10]) for f, t in zip(found, truth, strict=True)]) > 0.98
+    )

@@ -124,7 +124,8 @@ def check_fits(space: Space | PendingSpace, params: models.VectorParams) -> None
 
 def our_params(space: Space, entry: Entry, theirs: models.VectorParams) -> models.VectorParams:
     # A distance near zero is the root of a cosine's rounding error, which float16 would show.
-    exacting = space.scores == "centred" and space.metric == "euclid"
+    # So would the close scores of rows that a few columns decide.
+    exacting = space.scores == "centred" and (space.metric == "euclid" or space.shortlist_share)
     return models.VectorParams(
         size=space.width,
         distance=models.Distance.DOT,
