@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from meanbit.core.checks import Floats
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
-from meanbit.core.stand_ins import pairs
+from meanbit.core.stand_ins import pairs, usual_rows
 
 T = TypeVar("T")
 Measurement: TypeAlias = Generator[tuple[Floats, float], Floats, T]
@@ -45,7 +45,8 @@ def usual_misses(recall: float = 0.95) -> float:
 
 def foreseen_misses(space: Space, sample: Floats) -> Measurement[float]:
     """For tuning to store. `sample` is drawn from all the rows."""
-    return float((yield from _misses(pairs(space, sample, 2 * _PROBES), 1.0)).mean())
+    probes = pairs(space, usual_rows(space, sample), 2 * _PROBES)
+    return float((yield from _misses(probes, 1.0)).mean())
 
 
 def needed_effort(
@@ -103,7 +104,7 @@ class Watch:
 
     def unfamiliar(self, space: Space, rows: Floats) -> list[Floats]:
         """The runs of `rows` that are least like those given out lately."""
-        normal = space.normalise(rows[sample_rows(len(rows), MOST_ROWS)])
+        normal = usual_rows(space, rows[sample_rows(len(rows), MOST_ROWS)])
         runs = np.array_split(normal, max(1, len(normal) // RUN))
         means, now = np.array([run.mean(0) for run in runs]), self._written
 

@@ -16,6 +16,13 @@ def documents_target(recall: float) -> float:
     return 1 - (1 - recall) / 5
 
 
+def usual_rows(space: Space, sample: Floats) -> Floats:
+    """Normalised, and without outliers: one of them could outweigh all the others."""
+    rows = space.check(sample)
+    far = space.frame.strays(rows)
+    return space.frame.normalise(rows if far.all() else rows[~far])
+
+
 def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
     """Queries that vary as the sample does, but lie near no row of it.
 
@@ -24,7 +31,7 @@ def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
     """
     if space.codec is None:
         return sample[:0]
-    rows = space.normalise(sample)
+    rows = usual_rows(space, sample)
     mean = rows.mean(0)
     weights = np.random.default_rng(seed).standard_normal((count, len(rows)), np.float32)
     offsets = weights @ (rows - mean) / np.float32(len(rows) ** 0.5)
@@ -32,9 +39,8 @@ def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
     return drawn
 
 
-def pairs(space: Space, sample: Floats, count: int) -> Floats:
-    """Queries between two rows each. However few the rows, these keep to their topics."""
-    rows = space.normalise(sample)
+def pairs(space: Space, rows: Floats, count: int) -> Floats:
+    """Queries between two `usual_rows` each. However few those are, these keep to their topics."""
     mean = rows.mean(0)
     first, second = np.random.default_rng(0).integers(len(rows), size=(2, count))
     offsets = (rows[first] + rows[second] - 2 * mean) / np.float32(2**0.5)

@@ -56,9 +56,9 @@ def generous_candidates(space: Space, k: int) -> int:
     return int((160 + 8 * k) * coarse * (1 if space.codec == "allocated" else 4))
 
 
-def scaled_candidates(candidates: int, wider: float, growth: float) -> int:
+def scaled_candidates(candidates: int, wider: float, growth: float, power: float = 0.3) -> int:
     """A tuned number, for `wider` times the k and `growth` times the rows that it was tuned at."""
-    return round(candidates * max(1, wider) * math.pow(max(1, growth), 0.3))
+    return round(candidates * max(1, wider) * math.pow(max(1, growth), power))
 
 
 def meets(per_query: NDArray[np.float64], target: float) -> bool:

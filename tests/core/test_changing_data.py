@@ -17,7 +17,7 @@ def topic(count, which, seed=0):
     basis = np.random.default_rng(which).standard_normal((13, 96))
     random = np.random.default_rng([which, seed])
     rows = random.standard_normal((count, 12)) @ basis[1:] + basis[0]
-    return unit(rows + 0.3 * random.standard_normal(rows.shape) + 2).astype("f4")
+    return unit(rows + 1.2 * random.standard_normal(rows.shape) + 2).astype("f4")
 
 
 def near(row, count, seed):

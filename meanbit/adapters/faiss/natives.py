@@ -91,7 +91,7 @@ def shortlist(index: Any, asked: Any, count: int, share: float, wanted: Any) -> 
     # The graph and the lists must look further to meet as many wanted rows.
     wider = count if wanted is None else min(index.ntotal, int(count / wanted.mean()))
     if inverted:
-        probes = max(1, min(index.nlist, math.ceil(share * index.nlist * wider / count)))
+        probes = max(1, min(index.nlist, math.ceil(share * index.nlist * wider / count - 1e-9)))
         params, count = faiss.SearchParametersIVF(nprobe=probes), wider
     elif isinstance(index, faiss.IndexBinaryHNSW):
         params = faiss.SearchParametersHNSW(efSearch=wider, **chosen)

@@ -21,13 +21,13 @@ from meanbit.core.index.roster import MAX_ROWS, Roster
 from meanbit.core.ranges import Hits, Ranges, range_by_search
 from meanbit.core.space import Space
 from meanbit.core.trial import Trial, trial_queries, trials
-from meanbit.core.tuning import Effort, check_recall, meets, smallest_setting
+from meanbit.core.tuning import Effort, check_recall, meets, scaled_candidates, smallest_setting
 from meanbit.core.vectors import Rescore, VectorFile, no_hits
 
 KIND, VERSION = "rescored FAISS index", 1
 NATIVE_FILE = re.compile(r"codes-[0-9a-f]{32}\.faiss")
 
-_SHARES = np.geomspace(0.004, 1, 20).tolist()
+_SHARES = np.geomspace(0.004, 1, 20)
 
 
 class Rescored:
@@ -44,6 +44,8 @@ class Rescored:
         empty = np.empty((0, space.width if self._floats else space.code_bytes), np.uint8)
         self._native = natives.filled(kind, empty)
         self._roster, self._vectors = Roster(), VectorFile.empty(space, rescore)
+        # Slots far outside the sample. Every search scores them, whatever their codes say.
+        self._strays: Ids = np.zeros(0, np.int64)
 
     def __len__(self) -> int:
         return self._roster.live
@@ -70,7 +72,9 @@ class Rescored:
     def upsert(self, vectors: Floats, ids: Ids) -> None:
         rows = self.space.documents(vectors) if self._floats else self.space.encode(vectors)
         stored, old = self._vectors.appended(vectors), self._roster.find(ids)
+        far = [self.space.frame.strays(vectors[part]) for part in chunks(*vectors.shape)]
         self._native.add(rows)
+        self._strays = np.append(self._strays, self._roster.count + np.flatnonzero(np.hstack(far)))
         self._roster, self._vectors = self._roster.without(old[old >= 0]).appended(ids), stored
         self._tidy()
         self._keep_in_tune(len(ids))
@@ -91,9 +95,15 @@ class Rescored:
             native = natives.filled(self.kind, natives.rows_of(self._native, live))
             vectors = self._vectors if roster.live == roster.count else self._vectors.only(live)
             self._native, self._vectors = native, vectors
+            self._strays = np.flatnonzero(np.isin(live, self._strays))
             self._roster = Roster.of(roster.ids_of(live), 0)
 
     def _keep_in_tune(self, written: int) -> None:
+        old = self.tuning
+        # Real queries are not kept. Then the guard alone follows growth.
+        if old and not old.real_queries and len(self) >= 2 * old.rows:
+            usual, new = self.effort(old.k), self.tune(old.target, None, old.k)
+            self.tuning = new and tuner.not_lowered(new, old, usual)
         tuning = self.tuning
         if tuning and (runs := tuner.new_rows(self._watch, self._vectors, self._roster, written)):
             usual = self.effort(tuning.k)
@@ -118,11 +128,12 @@ class Rescored:
         if self._floats:
             return Effort(k + 4)  # only to make up for rounding
         tuning = self.tuning
+        lopsided = self.space.shortlist_share > 0  # Hamming distances then say next to nothing.
         if tuning is None:
-            return Effort(max(2000, 50 * k, len(self) // 25))
-        wider, growth = k / tuning.k, max(1.0, len(self) / tuning.rows)
-        candidates = tuning.candidates * max(wider, 1) * growth**0.7
-        return Effort(max(k, round(candidates)), min(1.0, tuning.probed_share * max(1, wider**0.4)))
+            return Effort(max(2000, 50 * k, len(self) // (1 if lopsided else 25)))
+        wider, growth = k / tuning.k, len(self) / tuning.rows
+        candidates = scaled_candidates(tuning.candidates, wider, growth, 1 if lopsided else 0.7)
+        return Effort(max(k, candidates), min(1.0, tuning.probed_share * max(1, wider**0.4)))
 
     def search(
         self, queries: Floats, k: int, *, allow: Ids | None = None, candidates: int | None = None
@@ -142,19 +153,26 @@ class Rescored:
         if among is not None:
             wanted = np.zeros(roster.count, np.bool_)
             wanted[among] = True
-        elif roster.live < roster.count:
+        elif roster.live < roster.count or len(self._strays):
             wanted = roster.alive()
+        strays = self._strays
+        if wanted is not None:
+            strays = strays[wanted[strays]]
+            wanted[strays] = False
 
         def exactly(some: Floats) -> Hits:
             return vectors.search_exactly(some, roster.live_slots() if among is None else among, k)
 
-        if (roster.live if among is None else len(among) // 2) <= count:
+        if (roster.live if among is None else len(among) // 2) - len(strays) <= count:
             return exactly(prepared)
         asked = self.space.queries(queries) if self._floats else self.space.query_bits(queries)
         scores, slots = no_hits(len(queries), k)
-        for part in chunks(len(queries), count):
+        for part in chunks(len(queries), count + len(strays)):
             listed = natives.shortlist(self._native, asked[part], count, share, wanted)
-            scores[part], slots[part] = vectors.rescore(prepared[part], listed, k)
+            every = (
+                np.hstack([listed, np.tile(strays, (len(listed), 1))]) if len(strays) else listed
+            )
+            scores[part], slots[part] = vectors.rescore(prepared[part], every, k)
             # The allowed rows may all lie far from the lists or nodes that were visited.
             least = k if among is None else max(k, count // 4)
             if len(short := part.start + np.flatnonzero((listed >= 0).sum(1) < least)):
@@ -203,7 +221,10 @@ class Rescored:
         if self.kind != "binary-ivf":
             return count, 1.0, measured
         count = 3 * count // 2
-        return count, *smallest_setting(_SHARES, lambda share: recalls(count, share), trial.target)
+        # Only shares that mean whole lists, or they would mean fewer rows once the lists multiply.
+        lists = self._native.nlist
+        shares = (np.unique(np.ceil(_SHARES * lists)) / lists).tolist()
+        return count, *smallest_setting(shares, lambda share: recalls(count, share), trial.target)
 
     def save(self, folder: Path, attachment: bytes = b"") -> None:
         if self.kind == "binary-ivf":
@@ -222,6 +243,7 @@ class Rescored:
         arrays: storage.Arrays = {
             "ids": roster.ids_of(np.arange(roster.count)),
             "dead": np.flatnonzero(~roster.alive()),
+            "strays": self._strays,
             "attachment": np.frombuffer(attachment, np.uint8),
         }
         saved = save_folder(
@@ -255,6 +277,10 @@ class Rescored:
             ids = as_ids(storage.take(arrays, "ids", np.int64, len(vectors)))
             dead = as_ids(storage.take(arrays, "dead", np.int64, None), unique=True)
             as_ids(np.delete(ids, dead), unique=True)
+            if "strays" in arrays:
+                engine._strays = as_ids(storage.take(arrays, "strays", np.int64, None), unique=True)
+                if engine._strays.max(initial=-1) >= len(vectors):
+                    raise ValueError("a stray's slot does not exist")
             engine._native, engine._vectors = native, vectors
             engine._roster = Roster.of(ids, 0).without(dead)
             engine.tuning = read_tuning(settings["tuning"])

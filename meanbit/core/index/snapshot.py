@@ -127,12 +127,14 @@ class Snapshot:
         if self.vectors is None:
             return Effort(2 * k + 12)  # Only to make up for the tables' rounding.
         if tuning is None:
-            return Effort(generous_candidates(self.space, k)).guarded()
+            least = self.space.least_candidates(self.roster.live)
+            return Effort(max(least, generous_candidates(self.space, k))).guarded()
         if k == tuning.k and self.roster.live == tuning.rows:
             return tuning.effort
         wider, growth = k / tuning.k, max(self.roster.live, 1) / tuning.rows
         share = tuning.probed_share * max(1, wider**0.55) * max(1, growth**-0.5)
-        candidates = max(k, scaled_candidates(tuning.candidates, wider, growth))
+        power = 1 if self.space.shortlist_share else 0.3
+        candidates = max(k, scaled_candidates(tuning.candidates, wider, growth, power))
         return Effort(candidates, share).guarded(tuning.target)
 
     def search(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> tuple[Floats, Ids]:

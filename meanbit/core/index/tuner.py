@@ -33,7 +33,9 @@ def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
     if tuning is None or not roster.live:
         return state
     if not tuning.rows / 2 < roster.live < 2 * tuning.rows:
-        state = _tuned_again(state, tuning)
+        usual = state.effort(tuning.k)
+        state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
+        state = replace(state, tuning=state.tuning and not_lowered(state.tuning, tuning, usual))
     state = replace(state, watch=copy(state.watch))  # Copies of the index share the old one.
     assert state.tuning is not None and state.vectors is not None
     if not (runs := new_rows(state.watch, state.vectors, roster, written)):
@@ -46,13 +48,12 @@ def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
     )
 
 
-def _tuned_again(state: Snapshot, old: Tuning) -> Snapshot:
-    """The saved queries know nothing of the rows that raised the effort, so it is not lowered."""
-    kept, state = state.effort(old.k), tuned(state, state.tuning_queries, old.target, old.k)
-    if not old.raised or (new := state.tuning) is None:
-        return state
-    count, share = max(kept.candidates, new.candidates), max(kept.share, new.probed_share)
-    return replace(state, tuning=replace(new, candidates=count, probed_share=share, raised=True))
+def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
+    """Tuning again knows nothing of the rows that raised the `usual` effort, so that is kept."""
+    if not old.raised:
+        return new
+    count, share = max(usual.candidates, new.candidates), max(usual.share, new.probed_share)
+    return replace(new, candidates=count, probed_share=share, raised=True)
 
 
 def new_rows(watch: guard.Watch, vectors: VectorFile, roster: Roster, written: int) -> list[Floats]:
