@@ -12,7 +12,7 @@ import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.contract import Batch, Collection, Id, Layout
-from meanbit.adapters.qdrant import companion, fence, fill, schema, settings
+from meanbit.adapters.qdrant import companion, fence, fill, guard, schema, settings
 from meanbit.adapters.qdrant.connection import Connection
 from meanbit.adapters.qdrant.examples import nearest
 from meanbit.adapters.qdrant.points import by_name, stored_matrix
@@ -38,6 +38,7 @@ class QdrantCollection(Collection):
         self.name, self.identity = name, identity
         self.config = self.client.get_collection(identity).config
         self.setup = connection.run(Context().setup(identity))
+        self._context = Context(local_mode=connection.is_local)
         vectors = schema.users_vectors(self.config.params.vectors)
         upgraded = self.setup.theirs if self.setup.record else None
         if upgraded is not None and vector not in (None, upgraded):
@@ -182,10 +183,11 @@ class QdrantCollection(Collection):
             fields = {"id": point_id, "vector": vectors, "payload": extras.get("payload") or {}}
             points.append(_POINT.model_copy(update=fields))
             keys.append(extras.get("shard key"))
-        return points, keys
+        return points, keys, batch.vectors[present]
 
     def write(self, encoded: Any) -> None:
-        keyed = {point.id: (point, key) for point, key in zip(*encoded, strict=True)}
+        points, keys, originals = encoded
+        keyed = {point.id: (point, key) for point, key in zip(points, keys, strict=True)}
         if self._last_read is not None:
             new = [keyed.pop(each) for each in list(keyed) if self._last_read[each] is None]
             self._upsert(new, update_mode=models.UpdateMode.INSERT_ONLY)
@@ -194,6 +196,10 @@ class QdrantCollection(Collection):
                 # A point that changed its shard key would otherwise be in both shards.
                 self._delete([p for p in self._located(ids) if p.shard_key != keyed[p.id][1]])
             self._upsert([keyed[each] for each in ids])
+        self._guard(originals)
+
+    def _guard(self, written: Floats) -> None:
+        self.connection.run(guard.after_write(self._context, self.identity, written))
 
     def _upsert(self, keyed: list[tuple[Any, Any]], **options: Any) -> None:
         for key, rows in fill.by_shard_key(key for _, key in keyed).items():
@@ -274,7 +280,6 @@ class QdrantCollection(Collection):
         if ours and candidates is not None:
             ours = replace(ours, entry=_tuned(ours.entry, candidates, k))
         step = min(_QUERIES_PER_REQUEST, self._limits.search_max_batchsize or _QUERIES_PER_REQUEST)
-        context = Context(local_mode=self.connection.is_local)
         blank = models.QueryRequest(using=self.theirs, limit=k, with_payload=False)
         found: list[list[Id]] = []
         for start in range(0, len(queries), step):
@@ -282,7 +287,7 @@ class QdrantCollection(Collection):
             requests = [blank.model_copy(update={"query": each}) for each in asked]
             if ours is not None:
                 requests, _ = self.connection.run(
-                    rewrite_batch(context, self.setup, ours, requests)
+                    rewrite_batch(self._context, self.setup, ours, requests)
                 )
             replies = self.client.query_batch_points(self.identity, requests)
             found += [[hit.id for hit in reply.points] for reply in replies]
@@ -295,9 +300,11 @@ class QdrantCollection(Collection):
         if self.ours is None:
             super().set_candidates(candidates, k)
             return
-        record, entry = self._record(), self._entry()
-        slot = "active" if record.active == entry else "next"
-        self._save(record.changed(**{slot: _tuned(entry, candidates, k)}))
+        tuned = replace(self.ours, entry=_tuned(self._entry(), candidates, k))
+        entry = self.connection.run(guard.calibrated(self._context, self.setup, tuned))
+        record = self._record()
+        slot = "active" if record.active and record.active.name == entry.name else "next"
+        self._save(record.changed(**{slot: entry}))
 
     def _record(self) -> Record:
         record = record_of(self.identity, self.client.get_collection(self.identity))
@@ -326,10 +333,12 @@ class AddedVector(QdrantCollection):
 
     def encode(self, batch: Batch) -> Any:
         keys = [extras.get("shard key") for extras in batch.extras or [{}] * len(batch)]
-        return batch.ids, keys, *self.ours.expected(batch.vectors, _present(batch))
+        encoded, wanted = self.ours.expected(batch.vectors, _present(batch))
+        return batch.ids, keys, encoded, wanted, batch.vectors[wanted]
 
     def write(self, encoded: Any) -> None:
-        self.connection.run(fill.put(self.identity, self.ours, *encoded))
+        self.connection.run(fill.put(self.identity, self.ours, *encoded[:-1]))
+        self._guard(encoded[-1])
 
     def finish(self) -> None:
         super().finish()

@@ -113,9 +113,16 @@ def check(setup: Setup, rows: Sequence[Any], first: int = 0) -> Floats:
 
 
 def attach(
-    context: Context, setup: Setup, structs: Sequence[Any], first: int = 0
+    context: Context,
+    setup: Setup,
+    structs: Sequence[Any],
+    first: int = 0,
+    carried: list[Floats] | None = None,
 ) -> Flow[Iterator[dict[str, Any]]]:
-    """Each point's vectors, with ours where it can stand for theirs. All are checked first."""
+    """Each point's vectors, with ours where it can stand for theirs. All are checked first.
+
+    The user's vectors are added to `carried`, as one matrix.
+    """
     theirs = setup.theirs
     given = [vector_of(each, theirs) for each in structs]
     rows = [row for row, each in enumerate(given) if each is not None]
@@ -123,6 +130,8 @@ def attach(
     encoded = []
     if rows:
         matrix = check(setup, found, first)
+        if carried is not None:
+            carried.append(matrix)
         for ours in setup.written:
             vectors, wanted = ours.expected(matrix)
             encoded.append((ours.name, zip(vectors, wanted.tolist(), strict=True)))

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ from meanbit.adapters.qdrant.record import (
 )
 from meanbit.core.checks import Floats, refuses_zero
 from meanbit.core.errors import InputError
+from meanbit.core.guard import KeepingWatch
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
 
@@ -140,6 +141,8 @@ class Context:
     sole_user: bool = False
     """Whether no other process can have the collection open, as with an edge shard."""
     freeze_tried_at: dict[str, int] = field(default_factory=dict)
+    next_freeze_attempt: dict[str, int] = field(default_factory=dict)
+    watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
     _fences: dict[str, fence.Sighting] = field(default_factory=dict)
     _spaces: WeakValueDictionary[str, Space] = field(default_factory=WeakValueDictionary)
