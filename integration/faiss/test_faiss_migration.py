@@ -111,6 +111,42 @@ def test_text_ids_travel_as_labels(vectors, tmp_path, to):
     assert verify(path, to=to).ok
 
 
+def test_rows_appended_on_both_sides_are_a_conflict_and_both_stay(source, to, build, vectors):
+    migrate(source, to=to, scores="original")
+    cutover(source, to=to)
+    index, plain = read_index(to), build()
+    index.add(-vectors[:3])
+    write_index(index, to)
+    plain.add(-vectors[3:5])
+    faiss.write_index(plain, str(source))
+    report = cutover(source, to=to)
+    assert not report.ok and "(1500, 1501)" in str(report.conflicts)
+    assert not verify(source, to=to).ok
+    np.testing.assert_array_equal(read_index(to).reconstruct_n(1500), -vectors[:3])
+
+    index.add(plain.reconstruct_n(1500, 2))
+    write_index(index, to)
+    assert cutover(source, to=to, changes="discard").ok and rollback(source, to=to).ok
+    restored = faiss.read_index(to + ".restored.faiss")
+    np.testing.assert_array_equal(restored.reconstruct_n(1500, 5), -vectors[:5])
+
+
+@pytest.mark.parametrize("factory", ["IVF8,PQ8x4np", "RR32,IVF8,PQ8x4fsr"])
+def test_a_rollback_keeps_the_codes_of_lossy_lists(build, source, to, vectors, factory):
+    faiss.write_index(build(factory, faiss.METRIC_L2), str(source))
+    migrate(source, to=to, scores="original")
+    cutover(source, to=to)
+    for gone in (3, 4):
+        index = read_index(to)
+        index.remove_ids([gone])
+        write_index(index, to)
+        assert rollback(source, to=to).ok
+    before, after = (open_store(path).open(None) for path in (source, to + ".restored.faiss"))
+    assert after.count() == 1498
+    kept = list(range(5, 1500))
+    np.testing.assert_allclose(after.read(kept).vectors, before.read(kept).vectors, atol=1e-5)
+
+
 def test_an_upgraded_index_is_refitted_from_its_originals(source, to, vectors):
     migrate(source, to=to, scores="centred")
     migrate(to, to=to + "-2", scores="original")

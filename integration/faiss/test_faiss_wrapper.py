@@ -155,6 +155,54 @@ def test_an_index_and_a_wrapper_keep_one_rule(build, fitted, vectors, tmp_path):
     assert (read_index(path).ntotal, read_index(path).engine.tuning.target) == (1501, 0.99)
 
 
+def test_labels_follow_their_rows_and_a_bare_index_gives_the_same_ids(
+    build, fitted, vectors, tmp_path
+):
+    index, other = wrap(build(), fitted()), wrap(faiss.IndexFlatIP(32), fitted())
+    other.add(vectors[:2])
+    index.labels, other.labels = {2: "gone", 9: "nine"}, {1: "merged"}
+    index.remove_ids([2, 1499])
+    index.merge_from(other)
+    write_index(index, tmp_path / "index")
+    saved, expected = read_index(tmp_path / "index"), vectors[[9, 1]]
+    for each in (index, saved):
+        assert (each.labels, each.next_id) == ({8: "nine", 1499: "merged"}, 1500)
+        np.testing.assert_array_equal(each.reconstruct_batch([8, 1499]), expected)
+    bare = meanbit.Index.load(tmp_path / "index")
+    np.testing.assert_array_equal(bare.reconstruct([8, 1499]), expected)
+
+
+@pytest.mark.parametrize("factory", ["IVF32,Flat", "HNSW4"])
+def test_wrapped_centred_floats_are_tuned(build, vectors, cone, factory):
+    index, asked = wrap(build(factory), scores="centred"), cone(100, 32, 5)
+    assert recall(top_k(index.space.score(asked, vectors), 10), index.search(asked, 10)[1]) >= 0.95
+
+
+@pytest.mark.parametrize("kind", [None, "binary-flat"])
+@pytest.mark.parametrize("rescore", ["float32", "int8"])
+def test_zero_vectors_score_as_in_the_plain_index(vectors, kind, rescore):
+    plain, rows = faiss.index_factory(32, "L2norm,Flat", IP), vectors.copy()
+    rows[7] = 0
+    plain.add(rows)
+    space = meanbit.fit(rows, scores="original", codec="rotated")
+    index = wrap(plain, space, kind=kind, rescore=rescore)
+    index.add(rows[7:8])
+    plain.add(rows[7:8])
+    asked = np.vstack([rows[7], -rows[3]])  # To the second, only zero vectors are not negative.
+    found, ids = index.search(asked, 2)
+    np.testing.assert_allclose(found, plain.search(asked, 2)[0], atol=1e-6)
+    assert sorted(ids[1]) == [7, 1500] and not index.reconstruct(1500).any()
+
+
+def test_int8_embeddings_are_numbers(vectors):
+    plain, rows = faiss.IndexFlatIP(32), (200 * vectors).clip(-127, 127).astype(np.int8)
+    index = wrap(plain, scores="original")
+    for each in (plain, index):
+        each.add(rows)
+    found = index.search(rows[:5], 3, candidates=1500)[0]
+    np.testing.assert_array_equal(found, plain.search(rows[:5], 3)[0])
+
+
 def test_a_save_of_only_labels_is_a_change(build, fitted, tmp_path):
     write_index(wrap(build(), fitted()), tmp_path / "index")
     first, second = read_index(tmp_path / "index"), read_index(tmp_path / "index")
@@ -242,7 +290,7 @@ def test_packed_codes_rank_as_unpacked_bits_do(cone, dim):
     ids = index.search(asked, 10, candidates=10)[1]
     found = np.sort(np.take_along_axis(hamming, ids, 1))
     np.testing.assert_array_equal(found, np.sort(hamming)[:, :10])
-    with pytest.raises(InputError, match="packed bits"):
+    with pytest.raises(InputError, match="packed bits" if dim > 8 else "dimensions"):
         index.add(space.encode(rows))
 
 

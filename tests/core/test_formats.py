@@ -237,6 +237,19 @@ def test_savers_that_race_and_retry_lose_nothing(cone, saved):
     np.testing.assert_array_equal(meanbit.Index.load(saved[1]).reconstruct(range(1000, 1012)), rows)
 
 
+def test_an_open_index_outlives_a_restore_and_does_not_undo_it(cone, saved, tmp_path):
+    index, folder = saved
+    backup = shutil.copytree(folder, tmp_path / "backup")
+    ids = index.add(cone(10, 24, 1))
+    index.save(folder)
+    shutil.rmtree(folder.rename(tmp_path / "old"))
+    backup.rename(folder)
+    np.testing.assert_array_equal(index.reconstruct(ids), cone(10, 24, 1))
+    with pytest.raises(meanbit.InputError, match="changed since"):
+        index.save(folder)
+    assert len(meanbit.Index.load(folder)) == 300
+
+
 def test_a_save_leaves_a_hard_linked_backup_alone(cone, saved, tmp_path):
     index, folder = saved
     backup = shutil.copytree(folder, tmp_path / "backup", copy_function=os.link)

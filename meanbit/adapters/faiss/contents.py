@@ -159,7 +159,7 @@ def _with_direct_map(index: Any, owned: bool) -> Any:
     # FAISS leaves rows that were added without ids out of a hash table, so that is built again.
     if index.direct_map.type != faiss.DirectMap.Array or lacks_decoder:
         if not owned:
-            lists, index = index.invlists, copy_apart(index)
+            lists, index = index.invlists, copy_apart(index, with_lists=False)
             index.replace_invlists(lists, False)
         map_afresh(index)
         decoder = getattr(index, "pq", None) or getattr(index, "aq", None)

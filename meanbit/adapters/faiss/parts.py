@@ -85,14 +85,17 @@ def _lacks_lists(index: Path, cause: str) -> InputError:
     )
 
 
-def copy_apart(index: Any) -> Any:
-    """A copy that shares no file with `index`. Lists that lay on disk are empty in it."""
-    flags = faiss.IO_FLAG_SKIP_IVF_DATA if any(_on_disk(index)) else 0
+def copy_apart(index: Any, *, with_lists: bool = True) -> Any:
+    """A copy that shares no file with `index`. Lists that lay on disk are in memory, if wanted."""
+    on_disk = [lists for _, lists in _on_disk(index)]
     reader = faiss.VectorIOReader()
     faiss.copy_array_to_vector(faiss.serialize_index(index), reader.data)
-    copy = faiss.read_index(reader, flags)
-    for owner, _ in list(_on_disk(copy)):
-        empty = faiss.ArrayInvertedLists(owner.nlist, owner.code_size)
-        empty.this.disown()
-        owner.replace_invlists(empty, True)
+    copy = faiss.read_index(reader, faiss.IO_FLAG_SKIP_IVF_DATA if on_disk else 0)
+    for (owner, _), lists in zip(list(_on_disk(copy)), on_disk, strict=True):
+        held = faiss.ArrayInvertedLists(lists.nlist, lists.code_size)
+        for number in range(lists.nlist if with_lists else 0):
+            if size := lists.list_size(number):
+                held.add_entries(number, size, lists.get_ids(number), lists.get_codes(number))
+        held.this.disown()
+        owner.replace_invlists(held, True)
     return copy

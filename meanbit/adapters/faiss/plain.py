@@ -151,15 +151,16 @@ class RestoredCollection(FaissCollection):
         self.dim, self.metric, self.lossy = source.dim, source.metric, source.lossy
         self.metric_type, self.renumbers = source.metric_type, source.renumbers
         self._path, self.noise = path, source.noise
-        source.contents.check()
-        self._template = None if source.index is None else copy_apart(source.index)
-        if self._template is not None:
-            self._template.reset()
         start = of_file(path, None) if path.exists() else source
         held = start.scan(None, start.count())[0]
         self._records = dict(zip(held.ids, held.vectors, strict=True))
-        self._changed = start is source
-        self.flush()
+        # An earlier copy of a positional source may have needed an id map.
+        model = (source if self.renumbers else start).index
+        source.contents.check()
+        self._index = None if model is None else copy_apart(model)
+        self._changed: set[Id] = set()
+        if start is source:
+            self._save()
 
     def count(self) -> int:
         return len(self._records)
@@ -174,38 +175,54 @@ class RestoredCollection(FaissCollection):
 
     def write(self, encoded: Batch) -> None:
         self._records.update(zip(encoded.ids, encoded.vectors, strict=True))
-        self._changed = True
+        self._changed.update(encoded.ids)
 
     def delete(self, ids: Sequence[Id]) -> None:
         for each in ids:
             self._records.pop(each, None)
-        self._changed = True
+        self._changed.update(ids)
 
     def flush(self) -> None:
-        if not self._changed:
-            return
+        if self._changed:
+            self._save()
+
+    def _save(self) -> None:
         ids = list(self._records)
         if not any(isinstance(each, str) for each in ids):
             ids.sort()
-        batch = self.read(ids)
         positional = self.renumbers and ids == list(range(len(ids)))
-        if self._template is None:
+        if self._index is None:
             named: dict[str, Any] = {} if positional else {"ids": np.array(ids)}
             with replacing(self._path) as file:
-                np.savez(file, vectors=batch.vectors, **named)
+                np.savez(file, vectors=self.read(ids).vectors, **named)
         else:
-            index = copy_apart(self._template)
-            if (lists := faiss.try_extract_index_ivf(index)) is not None:
-                lists.set_direct_map_type(faiss.DirectMap.NoMap)  # which takes any ids
-            if positional:
-                index.add(batch.vectors)
-            else:
-                index = faiss.IndexIDMap2(index) if self.renumbers else index
-                index.add_with_ids(batch.vectors, np.array(ids, np.int64))
-            if lists is not None:
-                map_afresh(lists)
-            write_native(index, self._path)
-        self._changed = False
+            write_native(self._refilled(ids, positional), self._path)
+        self._changed.clear()
+
+    def _refilled(self, ids: list[Id], positional: bool) -> Any:
+        index: Any = self._index
+        if (lists := faiss.try_extract_index_ivf(index)) is not None:
+            lists.set_direct_map_type(faiss.DirectMap.NoMap)  # which takes any ids
+        inner = (
+            faiss.downcast_index(index.index)
+            if isinstance(index, faiss.IndexPreTransform)
+            else index
+        )
+        if isinstance(inner, faiss.IndexIVF):
+            # Other rows keep their codes. Encoded again, some would change lists and lose more.
+            ids = sorted(self._changed)
+            index.remove_ids(np.array(ids, np.int64))
+        else:
+            index.reset()
+        batch = self.read(ids)
+        if positional:
+            index.add(batch.vectors)
+        else:
+            index = faiss.IndexIDMap2(index) if self.renumbers else index
+            index.add_with_ids(batch.vectors, np.array(batch.ids, np.int64))
+        if lists is not None:
+            map_afresh(lists)
+        return index
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
         self.flush()

@@ -106,14 +106,14 @@ def _engine_class(path: Path) -> Any:
         raise storage.damaged("index", f"{MANIFEST} cannot be parsed") from error
 
 
-def _attachment(index: UpgradedIndex) -> bytes:
+def _attachment(index: UpgradedIndex, *, keys_are_ids: bool) -> bytes:
     settings = {
         "metric_type": int(index.metric_type),
         "renumbers": index.numbering.renumbers,
-        "next_key": index.next_key,
+        "next_key": index.next_id if keys_are_ids else index.next_key,
     }
     arrays: storage.Arrays = {
-        "removed": index.numbering.removed,
+        "removed": np.empty(0, np.int64) if keys_are_ids else index.numbering.removed,
         "labels": np.frombuffer(json.dumps(index.labels).encode(), np.uint8),
     }
     return storage.pack(_KIND, _VERSION, settings, arrays)
@@ -175,10 +175,14 @@ def _write(index: UpgradedIndex, place: Place) -> None:
         if path.is_dir():
             path.rmdir()
         index.make_keys_ids()
-        engine.save(path, _attachment(index), positional=index.numbering.renumbers)
+        attachment = _attachment(index, keys_are_ids=True)
+        engine.save(path, attachment, positional=index.numbering.renumbers)
+    elif isinstance(engine, Index) and len(index.numbering.removed):
+        # `Index.load` opens this folder too, and must give the same ids.
+        engine.write_folder(path, _attachment(index, keys_are_ids=True), index.numbering.ids)
     else:
         write = engine.write_folder if isinstance(engine, Index) else engine.save
-        write(path, _attachment(index))
+        write(path, _attachment(index, keys_are_ids=False))
     kept = engine.file_name if isinstance(engine, rescored.Rescored) else None
     drafts = [*home.glob(".codes-*.tmp"), *home.glob(".state*.tmp")]
     for old in [*home.glob("codes-*.faiss"), *drafts, *_drafts_of(path)]:

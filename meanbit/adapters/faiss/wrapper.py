@@ -171,7 +171,10 @@ class UpgradedIndex:
         """Remove ids, or those of a selector. If the source was flat, later ids close up."""
         with self.lock:
             keys = self.discard(x)
-            self.numbering = self.numbering.without(keys)
+            old, self.numbering = self.numbering, self.numbering.without(keys)
+            if self.labels and old.renumbers:
+                moved = self.numbering.ids(old.keys(as_ids(list(self.labels))))
+                self.labels = dict(zip(moved.tolist(), self.labels.values(), strict=True))
             self._writes += 1
             return len(keys)
 
@@ -199,14 +202,18 @@ class UpgradedIndex:
         if other is self:
             raise InputError("an index cannot be merged into itself")
         if isinstance(other, UpgradedIndex):
-            ids, vectors = other.ids, other.reconstruct_batch(other.ids)
+            ids, vectors, labels = other.ids, other.reconstruct_batch(other.ids), other.labels
         else:
-            contents = contents_of(other)
+            contents, labels = contents_of(other), {}
             ids, vectors = contents.ids, contents.read(np.arange(len(contents.ids)))
-        if self.numbering.renumbers and not add_id:
-            self.add(vectors)
-        else:
-            self.add_with_ids(vectors, ids + add_id)
+        with self.lock:
+            if self.numbering.renumbers and not add_id:
+                given = self.next_id + np.arange(len(ids))
+                self.add(vectors)
+            else:
+                self.add_with_ids(vectors, given := ids + add_id)
+            pairs = zip(ids.tolist(), given.tolist(), strict=True)
+            self.labels.update((new, labels[old]) for old, new in pairs if old in labels)
         other.reset()
 
     def _members(self, selector: Any) -> Ids:

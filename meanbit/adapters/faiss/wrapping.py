@@ -73,7 +73,7 @@ def wrap(
         engine = engine_for(space, kind, rescore, source.metric_type, source)
     wrapped = UpgradedIndex(engine, source.metric_type, Numbering(source.renumbers))
     _copy(source, wrapped)
-    if wrapped.ntotal and rescore is not None and space.codec:
+    if wrapped.ntotal and rescore is not None:
         wrapped.tune()
     wrapped.monitor = monitor
     return wrapped

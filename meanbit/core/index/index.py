@@ -1,6 +1,7 @@
 """The public face of the index: checks, locking, and the choice of how to answer."""
 
 import threading
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -247,10 +248,12 @@ class Index:
             lambda: self.take_tuning(Index.load(place.path)),
         )
 
-    def write_folder(self, folder: Path, attachment: bytes) -> None:
+    def write_folder(
+        self, folder: Path, attachment: bytes, saved_ids: Callable[[Ids], Ids] | None = None
+    ) -> None:
         """The part of `save` that runs within `Saves.save`."""
         with self._writing:
-            self._state = index_format.save(self._state, folder, attachment)
+            self._state = index_format.save(self._state, folder, attachment, saved_ids)
             self.attachment = attachment
 
     def take_tuning(self, other: Self) -> None:

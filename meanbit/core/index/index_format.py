@@ -1,12 +1,13 @@
 """An Index as a folder. What is read is untrusted: every length and index is proven here."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from meanbit.core import storage
-from meanbit.core.checks import as_ids, check_count, check_k
+from meanbit.core.checks import Ids, as_ids, check_count, check_k
 from meanbit.core.folder import Saved, load_folder, save_folder
 from meanbit.core.index.layout import Layout
 from meanbit.core.index.roster import MAX_ROWS, Roster
@@ -19,11 +20,18 @@ KIND = "Index"
 VERSION = 1
 
 
-def save(snapshot: Snapshot, folder: StrPath, attachment: bytes) -> Snapshot:
+def save(
+    snapshot: Snapshot,
+    folder: StrPath,
+    attachment: bytes,
+    saved_ids: Callable[[Ids], Ids] | None = None,
+) -> Snapshot:
     """Returns the same rows, with their vectors mapped from the folder."""
     whole = snapshot.roster.live == snapshot.roster.count
     state = snapshot.settled() if whole else snapshot.renumbered()
     layout, roster = state.layout, state.roster
+    if saved_ids is not None:
+        roster = Roster.of(saved_ids(roster.ids_of(np.arange(roster.count))), 0)
     arrays = {
         "blocks": layout.blocks[: (layout.count + 63) >> 6],
         "slots": layout.slots[: layout.count],
