@@ -33,17 +33,11 @@ class Place(NamedTuple):
         return version
 
 
-class Held(NamedTuple):
-    """Values that change whenever an index's contents do, and whenever its tuning does."""
-
-    edits: object
-    tuning: object
-
-
 class _Seen(NamedTuple):
     contents: object
     version: object
-    held: Held
+    edits: object  # Changes whenever the contents of the index in memory do.
+    tuned_since: bool = False
 
 
 class Saves:
@@ -54,14 +48,16 @@ class Saves:
 
     def inherit(self, other: "Saves") -> None:
         """For a copy of an index. It counts edits anew, so its next save counts as a change."""
-        self._seen = {
-            path: seen._replace(held=seen.held._replace(edits=None))
-            for path, seen in other._seen.items()
-        }
+        self._seen = {path: seen._replace(edits=None) for path, seen in other._seen.items()}
 
-    def note(self, place: Place, version: object, held: Held) -> None:
+    def note(self, place: Place, version: object, edits: object) -> None:
         """For a read, `version` is taken first, so that a racing save never passes as seen."""
-        self._seen[place.path] = _Seen(place.contents_version(version), version, held)
+        self._seen[place.path] = _Seen(place.contents_version(version), version, edits)
+
+    def note_tuning(self) -> None:
+        """A tuning that was asked for wins over one that another saver has made meanwhile."""
+        for path, seen in list(self._seen.items()):
+            self._seen[path] = seen._replace(tuned_since=True)
 
     def is_stale(self, place: Place) -> bool:
         """Whether a save that this index has not seen has changed more than the tuning."""
@@ -74,7 +70,7 @@ class Saves:
         self,
         place: Place,
         write: Callable[[], None],
-        held: Callable[[], Held],
+        edits: Callable[[], object],
         take_tuning: Callable[[], None],
         *,
         changed: bool = False,
@@ -82,7 +78,7 @@ class Saves:
     ) -> None:
         """Call `write` in turn, after `take_tuning` if only another saver has tuned meanwhile.
 
-        `changed` says that more has changed than `held` shows.
+        `changed` says that more has changed than `edits` shows.
         """
         place.home.mkdir(parents=True, exist_ok=True)
         with FileLock(place.home / _LOCK):
@@ -93,13 +89,13 @@ class Saves:
                 )
             before = place.version()
             seen = self._seen.get(place.path) if before and not stale else None
-            if seen and before != seen.version and held().tuning == seen.held.tuning:
+            if seen and before != seen.version and not seen.tuned_since:
                 take_tuning()
             # Other threads may write meanwhile, so this is a lower bound on what is saved.
-            saved = held()
+            saved = edits()
             try:
                 write()
-                if seen and not changed and held().edits == seen.held.edits:
+                if seen and not changed and edits() == seen.edits:
                     versions = json.dumps([place.version(), seen.contents])
                     write_atomically(place.home / _TUNED, versions.encode())
             finally:

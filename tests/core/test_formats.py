@@ -211,13 +211,15 @@ def test_a_save_never_undoes_one_that_it_has_not_seen(cone, saved, tmp_path):
 
 def test_a_saved_tuning_is_no_conflict_but_an_attachment_is(cone, saved):
     writer, folder = saved
+    writer.tune(0.9)
+    writer.save(folder)
     tuner = meanbit.Index.load(folder)
     tuner.tune(0.99)
     tuner.save(folder)
-    writer.add(cone(10, 24, 1))
+    writer.add(cone(400, 24, 1))  # It has doubled, and so tunes itself for the old target.
     writer.save(folder)
     loaded = meanbit.Index.load(folder)
-    assert (len(loaded), loaded.tuning.target) == (310, 0.99)
+    assert (len(loaded), loaded.tuning.target) == (700, 0.99)
     loaded.save(folder, b"another note")
     with pytest.raises(meanbit.InputError, match="changed since"):
         writer.save(folder)

@@ -21,7 +21,7 @@ from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.folder import MANIFEST, folder_place
 from meanbit.core.index import Index
 from meanbit.core.pickling import reduced
-from meanbit.core.saves import Held, Place
+from meanbit.core.saves import Place
 from meanbit.core.storage import StrPath
 
 _KIND, _VERSION = "FAISS wrapper", 1
@@ -44,12 +44,10 @@ def _place(path: Path, *, one_file: bool) -> Place:
     return Place(path, path, side_folder(path)) if one_file else folder_place(path)
 
 
-def _held(index: UpgradedIndex) -> Held:
-    engine, labels = index.engine, hash(tuple(index.labels.items()))
+def _edits(index: UpgradedIndex) -> object:
     # A wrapped `Index` can also be written to directly.
-    writes = index._writes, getattr(engine, "edits", 0)
-    tuning = getattr(engine, "tuning", None) or getattr(engine, "effort", None)
-    return Held((writes, index.next_key, index.numbering.renumbers, labels), tuning)
+    writes = index._writes, getattr(index.engine, "edits", 0)
+    return writes, index.next_key, index.numbering.renumbers, hash(tuple(index.labels.items()))
 
 
 def is_stale(index: UpgradedIndex, path: Path) -> bool:
@@ -60,9 +58,7 @@ def is_stale(index: UpgradedIndex, path: Path) -> bool:
 def _take_tuning(engine: Any, saved: Any) -> None:
     if isinstance(engine, centred.CentredFloats):
         engine.effort = saved.effort
-    elif isinstance(engine, rescored.Rescored):
-        engine.tuning = saved.tuning
-    elif isinstance(engine, Index) and isinstance(saved, Index):
+    elif isinstance(saved, Index | rescored.Rescored) and type(saved) is type(engine):
         engine.take_tuning(saved)
 
 
@@ -92,7 +88,7 @@ def read_index(
                 raise
     index = _restored(engine) if engine.attachment else over_index(engine)
     index.monitor, index.name = monitor, place.name
-    index.saves.note(home, version, _held(index))
+    index.saves.note(home, version, _edits(index))
     return index
 
 
@@ -161,7 +157,7 @@ def save(
         index.saves.save(
             home,
             lambda: _write(index, home),
-            lambda: _held(index),
+            lambda: _edits(index),
             lambda: _take_tuning(index.engine, read_index(place).engine),
             changed=documents,
             overwrite=overwrite,

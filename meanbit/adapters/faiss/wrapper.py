@@ -323,7 +323,9 @@ class UpgradedIndex:
         with self.lock:
             if not self.ntotal:
                 raise InputError("the index is empty. Add vectors before tuning")
-            return self.engine.tune(recall=recall, queries=queries, k=k)
+            tuning = self.engine.tune(recall=recall, queries=queries, k=k)
+            self.saves.note_tuning()
+            return tuning
 
 
 def over_index(index: Index) -> UpgradedIndex:

@@ -32,7 +32,7 @@ from meanbit.core.matrix import aligned
 from meanbit.core.parallel import cores, in_parallel
 from meanbit.core.pickling import reduced
 from meanbit.core.ranges import range_by_search
-from meanbit.core.saves import Held, Saves
+from meanbit.core.saves import Saves
 from meanbit.core.space import Space
 from meanbit.core.storage import StrPath
 from meanbit.core.trial import trial_queries
@@ -224,6 +224,7 @@ class Index:
             if not len(self):
                 raise InputError("the index is empty. Add vectors before tuning")
             self._state = tuned(self._state, asked, recall, k)
+            self.saves.note_tuning()
             assert self._state.tuning is not None
             return self._state.tuning
 
@@ -244,7 +245,7 @@ class Index:
         self.saves.save(
             place,
             lambda: self.write_folder(place.path, kept),
-            lambda: Held((self.edits, hash(kept)), self.tuning),
+            lambda: (self.edits, hash(kept)),
             lambda: self.take_tuning(Index.load(place.path)),
         )
 
@@ -260,6 +261,8 @@ class Index:
         """A tuning holds only for the partitions that it was made on, so it is measured again."""
         if (tuning := other.tuning) and tuning != self.tuning and len(self):
             self.tune(tuning.target, other._state.tuning_queries, tuning.k)
+            with self._writing:  # Its queries may know nothing of our newest rows.
+                self._state = kept_in_tune(self._state, self._state.roster.count)
 
     @classmethod
     def load(cls, folder: StrPath, threads: int | None = None) -> Self:
@@ -268,7 +271,7 @@ class Index:
         state, attachment = index_format.load(place.path)
         index = cls(state.space, None, threads)
         index._state, index.attachment = state, attachment
-        index.saves.note(place, version, Held((0, hash(attachment)), index.tuning))
+        index.saves.note(place, version, (0, hash(attachment)))
         return index
 
     def _queries(self, queries: ArrayLike) -> Floats:

@@ -116,6 +116,7 @@ def _steps(arrays: Arrays, name: str, count: int, end: int, least: int) -> np.nd
 def read_tuning(stored: dict[str, Any] | None) -> Tuning | None:
     if stored is None:
         return None
+    misses = stored.get("foreseen_misses")
     return Tuning(
         check_count("candidates", stored["candidates"], check_k(stored["k"]), 2 * MAX_ROWS),
         check_recall(stored["probed_share"]),
@@ -124,4 +125,6 @@ def read_tuning(stored: dict[str, Any] | None) -> Tuning | None:
         stored["k"],
         check_count("rows", stored["rows"], 1, MAX_ROWS),
         bool(stored["real_queries"]),
+        None if misses is None else min(max(0.0, float(misses)), 1.0),
+        bool(stored.get("raised")),
     )
