@@ -84,15 +84,20 @@ class Frame:
     def normalise(self, rows: Floats) -> Floats:
         return normalised(rows, self.metric, self.scores, self.blocks)
 
+    @property
+    def farthest(self) -> float:
+        """No row that the codes serve lies further from the mean."""
+        return _STRAY_MARGIN * self.reach
+
     def strays(self, rows: Floats) -> NDArray[np.bool_]:
         """Which rows lie so far outside the sample that their codes cannot be trusted."""
         if self.scores == "centred":
             return np.zeros(len(rows), np.bool_)
         normal = self.normalise(rows)
         centred = normal - self.mean
-        far = lengths(centred)[:, 0] > _STRAY_MARGIN * self.reach
+        far = lengths(centred)[:, 0] > self.farthest
         if self.gauges is not None:
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 far |= lengths(centred @ self.gauges.T)[:, 0] > 1
         if self.shell:
             sizes = lengths(rows)[:, 0]
