@@ -71,16 +71,14 @@ def measure_drift(space: Space, vectors: ArrayLike, *, max_shift: float = MAX_SH
 def _offsets(space: Space, rows: Floats) -> Doubles:
     """The sum of the rows' offsets from the stored mean."""
     normal = space.frame.normalise(rows)
-    total: Doubles
     if space.scores == "original" and space.frame.reach:
         # The stored mean leaves out outliers and zero vectors, so a few must not look like drift.
         offsets = normal - space.mean
         weights = space.frame.farthest / np.maximum(lengths(offsets)[:, 0], space.frame.farthest)
         if space.metric == "cosine":
             weights *= normal.any(1)
-        total = (weights @ offsets).astype(np.float64)
-        return total
-    total = normal.sum(0, dtype=np.float64)
+        return np.asarray(weights @ offsets, np.float64)
+    total: Doubles = normal.sum(0, dtype=np.float64)
     if not space.blocks:
         return total - len(rows) * space.mean.astype(np.float64)
     # Neither an absent block nor an uncentred one has a stored mean to stray from.

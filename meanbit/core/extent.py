@@ -82,7 +82,7 @@ def is_lopsided(points: Floats, mean_query: Floats) -> bool:
         axis /= np.linalg.norm(axis)
     pairs = np.einsum("ij,ij->i", some[1:], some[:-1])
     return bool(
-        variances.mean() > 4 * np.median(variances)
+        variances.mean() > 4 * np.quantile(variances, 0.25)
         or np.var(some @ axis) > 0.2 + 2 / dim
         or lengths(some).std() > 0.15 + 1 / dim**0.5
         or np.var(some @ mean_query) > 4 * np.var(pairs)

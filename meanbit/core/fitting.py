@@ -25,7 +25,7 @@ from meanbit.core.errors import InputError
 from meanbit.core.evaluation.forecast import forecast
 from meanbit.core.exact import lengths
 from meanbit.core.extent import common_length, is_lopsided, learn_gauges, usual_rows
-from meanbit.core.frame import Frame, normalised
+from meanbit.core.frame import Frame, needs_direction, normalised
 from meanbit.core.projection import Projection, keeping
 from meanbit.core.sampling import sample_rows
 from meanbit.core.settings import check_settings
@@ -70,8 +70,7 @@ def fit(
 
     rows, normal = _teaching(rows, normalised(rows, metric, scores, parts), metric, scores)
     mean = _mean(normal, parts)
-    centred = normal - mean
-    distances = lengths(centred).astype(np.float64)
+    distances = lengths(normal - mean).astype(np.float64)
     spread, reach = float(np.mean(distances**2)), float(distances.max())
     if scores == "centred" and spread < 1e-10:
         raise InputError(
@@ -95,13 +94,12 @@ def fit(
     if codec is None:
         return Space(frame, None, size, len(rows))
 
-    if scores == "original":
-        # Signs keep no length, so they serve only rows as long as those that they were fitted to.
-        by_length = codec != "allocated" and metric != "cosine" and not projection
-        shell = common_length(rows, spread**0.5) if by_length else None
-        frame = replace(frame, gauges=learn_gauges(centred, seed), shell=shell)
-    del centred
-    points = frame.points(frame.prepare(rows))
+    # Signs keep no length, so they serve only rows as long as those that they were fitted to.
+    if codec != "allocated" and not needs_direction(metric, scores) and not projection:
+        frame = replace(frame, shell=common_length(rows, spread**0.5))
+    prepared = frame.prepare(rows)
+    frame = replace(frame, gauges=learn_gauges(frame.offsets(prepared), seed))
+    points = frame.points(prepared)
     training = Training(frame.geometry, points, frame.anchor, size, rotation, seed)
     space = Space(frame, codec_class(codec).fit(training), size, len(rows))
     if is_lopsided(points, frame.anchor * (metric == "dot")):
@@ -115,7 +113,9 @@ def _teaching(
     """The rows to learn from, as given and normalised. Centred scores are defined by them all."""
     if scores == "centred":
         return rows, normal
-    kept = normal.any(1) if metric == "cosine" and normal.any() else np.ones(len(rows), np.bool_)
+    kept = np.ones(len(rows), np.bool_)
+    if metric == "cosine" and normal.any():
+        kept &= normal.any(1)
     kept[kept] = usual_rows(normal if kept.all() else normal[kept])
     return (rows, normal) if kept.all() else (rows[kept], normal[kept])
 

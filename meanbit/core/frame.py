@@ -91,18 +91,22 @@ class Frame:
 
     def strays(self, rows: Floats) -> NDArray[np.bool_]:
         """Which rows lie so far outside the sample that their codes cannot be trusted."""
-        if self.scores == "centred":
-            return np.zeros(len(rows), np.bool_)
-        normal = self.normalise(rows)
-        centred = normal - self.mean
-        far = lengths(centred)[:, 0] > self.farthest
+        prepared = self.prepare(rows)
+        offsets, far = self.offsets(prepared), np.zeros(len(rows), np.bool_)
         if self.gauges is not None:
             with np.errstate(over="ignore", invalid="ignore"):
-                far |= lengths(centred @ self.gauges.T)[:, 0] > 1
+                far |= lengths(offsets @ self.gauges.T)[:, 0] > 1
+        if self.scores == "centred":
+            return far
+        far |= lengths(offsets)[:, 0] > self.farthest
         if self.shell:
             sizes = lengths(rows)[:, 0]
             far |= (sizes < self.shell[0]) | (sizes > self.shell[1])
-        return far | ~normal.any(1) if self.metric == "cosine" else far
+        return far | ~prepared.any(1) if self.metric == "cosine" else far
+
+    def offsets(self, prepared: Floats) -> Floats:
+        """From the sample's middle."""
+        return prepared if self.scores == "centred" else prepared - self.mean
 
     def centre(self, normal: Floats, mean: Floats) -> Floats:
         return join_blocks(normal, mean, self.blocks) if self.blocks else normal - mean

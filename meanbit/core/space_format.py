@@ -81,6 +81,7 @@ def _frame(settings: dict[str, Any], arrays: Arrays) -> Frame:
     shortest, longest = map(float, settings.get("shell", (0, 0)))
     if not 0 <= shortest <= longest < 1e31:
         raise ValueError("the lengths are out of range")
+    width = projection.dim if projection and settings["scores"] == "centred" else dim
     return Frame(
         settings["metric"],
         settings["scores"],
@@ -92,6 +93,6 @@ def _frame(settings: dict[str, Any], arrays: Arrays) -> Frame:
         projection,
         take(arrays, "projection", np.float32, projection.dim, dim) if projection else None,
         centres_codes=settings["codec"] != "binary",
-        gauges=take(arrays, "gauges", np.float32, None, dim) if "gauges" in arrays else None,
+        gauges=take(arrays, "gauges", np.float32, None, width) if "gauges" in arrays else None,
         shell=(shortest, longest) if longest else None,
     )

@@ -32,7 +32,13 @@ def later_rows_large_in_the_small_columns(rows, queries):
     queries[::2, 32:] *= 30
 
 
-def the_same_off_the_axes(rows, queries):
+def later_rows_with_a_huge_small_column(rows, queries):
+    for some in (rows, queries):
+        some[:, :60] *= 1000
+    rows[-300:, -1] = queries[::2, -1] = 1000
+
+
+def later_rows_large_off_the_axes(rows, queries):
     later_rows_large_in_the_small_columns(rows, queries)
     turn = np.linalg.qr(np.random.default_rng(0).standard_normal((DIM, DIM)))[0]
     rows[:], queries[:] = rows @ turn, queries @ turn
@@ -77,7 +83,8 @@ def true_recall(index, rows, queries, **effort):
         (one_long_row, "dot"),
         (some_rows_with_a_huge_column, "euclid"),
         (later_rows_large_in_the_small_columns, "euclid"),
-        (the_same_off_the_axes, "dot"),
+        (later_rows_with_a_huge_small_column, "euclid"),
+        (later_rows_large_off_the_axes, "dot"),
         (later_rows_a_little_longer, "dot"),
         (a_large_column, "euclid"),
         (a_large_column, "dot"),
@@ -108,17 +115,32 @@ def test_outliers_teach_nothing_and_are_no_drift(spoil):
     assert forecast(space, rows).candidates < 300
 
 
+@pytest.mark.parametrize("rescore", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("codec", CODECS)
+def test_zero_vectors_are_found_at_cosine_zero_and_crowd_nothing_out(cone, codec, rescore):
+    rows = cone(3000, DIM)
+    rows[::3] = 0
+    index = meanbit.Index(meanbit.fit(rows, scores="original", codec=codec), rescore)
+    index.add(rows)
+    assert not index.reconstruct([0]).any() and not measure_drift(index.space, rows).refit
+    assert true_recall(index, rows, cone(50, DIM, 1)) >= 0.95
+    for query in (rows[0], -rows[1]):
+        assert not index.search(query, 10)[0].any()
+
+
 def test_copies_of_a_placeholder_make_no_outliers_of_the_rest():
     rows = embeddings(SAMPLE)
     rows[100:] = 0
     assert meanbit.fit(rows, scores="original", metric="dot", codec=None).sample_size == SAMPLE
 
 
-@pytest.mark.parametrize("spoil", [the_same_off_the_axes, a_flag_that_is_set_later])
-@pytest.mark.parametrize("metric", ["cosine", "dot", "euclid"])
-def test_only_rows_that_are_large_where_the_sample_was_small_are_strays(spoil, metric):
+@pytest.mark.parametrize("spoil", [later_rows_large_off_the_axes, a_flag_that_is_set_later])
+@pytest.mark.parametrize(
+    ("scores", "metric"), [("original", "cosine"), ("original", "euclid"), ("centred", "cosine")]
+)
+def test_only_rows_that_are_large_where_the_sample_was_small_are_strays(spoil, scores, metric):
     rows = spoiled(spoil)[0]
-    far = meanbit.fit(rows[:SAMPLE], scores="original", metric=metric).frame.strays(rows)
+    far = meanbit.fit(rows[:SAMPLE], scores=scores, metric=metric).frame.strays(rows)
     assert not far[:-800].any() and far[-800:].mean() > 0.95
 
 
