@@ -116,7 +116,7 @@ def _steps(arrays: Arrays, name: str, count: int, end: int, least: int) -> np.nd
 def read_tuning(stored: dict[str, Any] | None) -> Tuning | None:
     if stored is None:
         return None
-    misses = stored.get("foreseen_misses")
+    misses = dict(stored).get("foreseen_misses")
     return Tuning(
         check_count("candidates", stored["candidates"], check_k(stored["k"]), 2 * MAX_ROWS),
         check_recall(stored["probed_share"]),
