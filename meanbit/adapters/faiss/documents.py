@@ -5,11 +5,7 @@ A migration moves only vectors. Writing them under those documents would pair th
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-from filelock import FileLock
 
 from meanbit.core.storage import parsing, write_atomically
 
@@ -29,16 +25,6 @@ def replaced_by(index: Path) -> list[Path]:
         return []
     with parsing("list of replaced indexes"):
         return [(index.parent / name).resolve() for name in json.loads(record.read_bytes())]
-
-
-@contextmanager
-def saving_to(asked: Path, loaded: Path | None) -> Iterator[Path]:
-    """Where a store is saved. An application still asks for the name it had before a refit."""
-    index = loaded if loaded and asked.resolve() in replaced_by(loaded) else asked
-    index.parent.mkdir(parents=True, exist_ok=True)
-    # Saves at the same time could pair one's index with the other's documents.
-    with FileLock(index.with_name(f".{index.name}.lock")):
-        yield index
 
 
 def hand_over(source: Path, target: Path) -> str | None:

@@ -14,15 +14,8 @@ from langchain_community.vectorstores.utils import DistanceStrategy
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
 
-from meanbit.adapters.faiss.companions import (
-    check_ids,
-    check_source,
-    read_rows,
-    upgraded,
-    write_rows,
-)
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LANGCHAIN, saving_to
-from meanbit.adapters.faiss.saving import read_index, save
+from meanbit.adapters.faiss.documents import LANGCHAIN
+from meanbit.adapters.frameworks.labelled import LabelledIndex
 from meanbit.adapters.frameworks.relevance import is_centred, score_scale
 from meanbit.adapters.langchain.relevance import BoundedRelevance
 from meanbit.core.errors import InputError
@@ -34,8 +27,6 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     Adding under an id that exists replaces that document, and deleting never renumbers.
     """
 
-    _loaded: Path | None = None
-
     def __init__(
         self,
         embedding_function: Any,
@@ -45,14 +36,19 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
         scores: Any = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(embedding_function, upgraded(index, space, scores), *args, **kwargs)
-        check_ids(self.index, self.index_to_docstore_id)
+        held = (
+            index
+            if isinstance(index, LabelledIndex)
+            else LabelledIndex(index, LANGCHAIN, space, scores)
+        )
+        super().__init__(embedding_function, held.index, *args, **kwargs)
+        held.label(self.index_to_docstore_id)
+        self._held = held
         # LangChain compares with `score_threshold` by this, and not by the index's own metric.
         if self.index.metric_type == faiss.METRIC_INNER_PRODUCT:
             self.distance_strategy = DistanceStrategy.MAX_INNER_PRODUCT
         elif self.distance_strategy != DistanceStrategy.COSINE or is_centred(self._space()):
             self.distance_strategy = DistanceStrategy.EUCLIDEAN_DISTANCE
-        self._numbers = {name: number for number, name in self.index_to_docstore_id.items()}
 
     @classmethod
     def _FAISS__from(  # behind every from_* method: fill first, so that there is a sample to fit
@@ -106,54 +102,41 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     def _put(self, documents: dict[str, Document], vectors: Any) -> None:
         docstore: Any = self.docstore
         with self.index.lock:
-            self.index.space.check(vectors)
-            numbers = (self.index.next_id + np.arange(len(documents))).tolist()
+            vectors = self.index.space.check(vectors)
             self.delete(list(documents))
-            # A search in another thread must find the document of every vector.
             docstore.add(documents)
-            self.index_to_docstore_id.update(zip(numbers, documents, strict=True))
-            self._numbers.update(zip(documents, numbers, strict=True))
-            self.index.upsert(vectors, numbers)
+            self._held.put(list(documents), vectors)
 
     def delete(self, ids: list[str] | None = None, **kwargs: Any) -> bool | None:
         """Delete these documents. Unknown ids are ignored."""
         if ids is None:
             raise InputError("give the ids of the documents to delete")
         with self.index.lock:
-            gone = {name: self._numbers.pop(name) for name in ids if name in self._numbers}
-            if gone:
-                self.index.remove_ids(list(gone.values()))
-                self.docstore.delete(list(gone))
-            for number in gone.values():
-                del self.index_to_docstore_id[number]
+            if gone := self._held.remove(ids):
+                self.docstore.delete(gone)
         return True
 
     def merge_from(self, target: langchain_faiss.FAISS) -> None:
         """Add the documents of a plain or upgraded store, which stays as it is."""
         names = target.index_to_docstore_id
-        if shared := self._numbers.keys() & names.values():
+        if shared := self._held.numbers.keys() & names.values():
             raise InputError(f"both stores hold the id {min(shared)!r}. Delete it from one")
         if names:
             vectors = target.index.reconstruct_batch(np.array(list(names)))
-            self._put(dict(zip(names.values(), _documents(target), strict=True)), vectors)
+            self._put(_documents(target), vectors)
 
     def save_local(self, folder_path: str, index_name: str = "index") -> None:
         """Write NAME.upgraded and NAME.documents.json. LangChain's own two files are untouched."""
-        asked = _index_path(folder_path, index_name)
-        with self.index.lock, saving_to(asked, self._loaded) as path:
-            rows = {
-                number: [name, document.page_content, document.metadata]
-                for (number, name), document in zip(
-                    self.index_to_docstore_id.items(), _documents(self), strict=True
-                )
-            }
-            try:
-                json.dumps([row[2] for row in rows.values()])
-            except (TypeError, ValueError) as error:
-                raise InputError(f"metadata is saved as JSON, and {error}. Convert it") from error
-            write_rows(
-                path.with_suffix(LANGCHAIN), rows, lambda: save(self.index, path, documents=True)
-            )
+        with self._held.saving(_plain_path(folder_path, index_name)) as path:
+            self._held.save(path, self._row)
+
+    def _row(self, name: str) -> list[Any]:
+        document: Any = self.docstore.search(name)
+        try:
+            json.dumps(document.metadata)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"metadata is saved as JSON, and {error}. Convert it") from error
+        return [name, document.page_content, document.metadata]
 
     @classmethod
     def load_local(
@@ -167,22 +150,14 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
         **kwargs: Any,
     ) -> Self:
         """Open NAME.upgraded. Until the first save, documents come from LangChain's pickle."""
-        index_path = _index_path(folder_path, index_name)
-        rows_path = index_path.with_suffix(LANGCHAIN)
-        if not index_path.exists():
-            raise InputError(
-                f"there is no upgraded index at {index_path}. Run: meanbit migrate "
-                f"{index_path.with_suffix('.faiss')} --scores original --to {index_path}"
-            )
-        index = read_index(index_path)
-        rows = read_rows(rows_path, index)
+        source = _plain_path(folder_path, index_name)
+        held, rows = LabelledIndex.load(source, LANGCHAIN)
         if rows is None:
-            if not (source := index_path.with_suffix(".faiss")).exists():
+            if not source.exists():
                 raise InputError(
-                    f"the documents are in neither {rows_path} nor LangChain's own files. After a "
-                    "refit, run meanbit cutover"
+                    f"the documents of {source.stem} are not in {source.parent}. After a refit, "
+                    "run meanbit cutover"
                 )
-            check_source(index, source)
             old = langchain_faiss.FAISS.load_local(
                 str(source.parent),
                 embeddings,
@@ -190,24 +165,21 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
                 allow_dangerous_deserialization=allow_dangerous_deserialization,
                 io_flags=faiss.IO_FLAG_MMAP_IFC,
             )
-            return cls(embeddings, index, old.docstore, old.index_to_docstore_id, **kwargs)
+            return cls(embeddings, held, old.docstore, old.index_to_docstore_id, **kwargs)
         documents = {n: Document(text, id=n, metadata=about) for n, text, about in rows.values()}
         names = {number: row[0] for number, row in rows.items()}
-        store = cls(embeddings, index, InMemoryDocstore(documents), names, **kwargs)
-        store._loaded = index_path.absolute()
-        return store
+        return cls(embeddings, held, InMemoryDocstore(documents), names, **kwargs)
 
     def to_plain(self) -> langchain_faiss.FAISS:
         """LangChain's own store, with these documents and their vectors in a flat index."""
         with self.index.lock:
-            names = self.index_to_docstore_id
             flat = faiss.IndexFlat(self.index.d, self.index.metric_type)
-            flat.add(self.index.reconstruct_batch(np.array(list(names), np.int64)))
+            flat.add(self._held.vectors())
             return langchain_faiss.FAISS(
                 self.embedding_function,
                 flat,
-                InMemoryDocstore(dict(zip(names.values(), _documents(self), strict=True))),
-                dict(enumerate(names.values())),
+                InMemoryDocstore(_documents(self)),
+                dict(enumerate(self.index_to_docstore_id.values())),
                 self.override_relevance_score_fn,
                 self._normalize_L2,
                 self.distance_strategy,
@@ -226,9 +198,9 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
         return lambda score: score / scale
 
 
-def _index_path(folder: str, name: str) -> Path:
-    return Path(folder).expanduser() / (name + INDEX_SUFFIX)
+def _plain_path(folder: str, name: str) -> Path:
+    return Path(folder).expanduser() / f"{name}.faiss"
 
 
-def _documents(store: Any) -> list[Document]:
-    return [store.docstore.search(name) for name in store.index_to_docstore_id.values()]
+def _documents(store: Any) -> dict[str, Document]:
+    return {name: store.docstore.search(name) for name in store.index_to_docstore_id.values()}
