@@ -108,7 +108,7 @@ def _check_source(index: UpgradedIndex, source: Path) -> None:
     def same(part: slice) -> bool:
         rows = np.arange(part.start, part.stop)
         expected, held = view.as_stored(plain.read(rows)), index.reconstruct_batch(plain.ids[rows])
-        return bool(close_rows(expected, held, view.tolerance).all())
+        return bool(close_rows(expected, held, view.tolerance, view.noise).all())
 
     if not (same_ids(index, plain.ids) and all(map(same, chunks(len(plain.ids), plain.dim)))):
         raise InputError(
