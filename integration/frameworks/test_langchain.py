@@ -176,12 +176,14 @@ def test_late_writes_never_move_vectors_under_saved_documents(saved, corpus, tmp
     with pytest.raises(InputError, match="carries only vectors"):
         cutover(tmp_path / "index.faiss")
     assert cutover(tmp_path / "index.faiss", changes="discard").ok
-    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus())))
+    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus()), check_source=False))
 
 
 def test_the_way_back_that_rollback_names_gives_a_plain_store(saved, corpus, tmp_path):
     assert "to_plain()" in rollback(tmp_path / "index.faiss").notices[0]
-    saved[1].to_plain().save_local(str(tmp_path))
+    FAISS.load_local(str(tmp_path), Rows(corpus()), check_source=False).to_plain().save_local(
+        str(tmp_path)
+    )
     assert_paired(
         PlainFAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
     )
@@ -207,7 +209,8 @@ def test_after_refits_the_old_save_line_saves_what_was_loaded(saved, corpus, tmp
         store.add_texts([text], ids=[text])
         store.save_local(str(tmp_path))
     assert len(FAISS.load_local(str(home), Rows(corpus()), "third").get_by_ids(["80", "81"])) == 2
-    assert not FAISS.load_local(str(tmp_path), Rows(corpus())).get_by_ids(["80", "81"])
+    with pytest.raises(InputError, match=r"second\.upgraded has taken over"):
+        FAISS.load_local(str(tmp_path), Rows(corpus()))
 
     store.save_local(str(tmp_path / "backup"))
     assert FAISS.load_local(str(tmp_path / "backup"), Rows(corpus())).get_by_ids(["81"])

@@ -1,9 +1,13 @@
+import copy
+import datetime
+
 import faiss
 import numpy as np
 import pytest
 from llama_index.core import StorageContext, VectorStoreIndex, load_index_from_storage
 from llama_index.core.embeddings import MockEmbedding
 from llama_index.core.postprocessor import SimilarityPostprocessor
+from llama_index.core.retrievers import VectorIndexRetriever
 from llama_index.core.schema import NodeRelationship, QueryBundle, RelatedNodeInfo, TextNode
 from llama_index.core.vector_stores import MetadataFilter, MetadataFilters, VectorStoreQuery
 from llama_index.vector_stores import faiss as plain_stores
@@ -13,7 +17,7 @@ import meanbit
 from meanbit.adapters import qdrant
 from meanbit.adapters.llamaindex import ChromaVectorStore, FaissVectorStore, QdrantVectorStore
 from meanbit.core.errors import InputError
-from meanbit.migrate import cutover, migrate, tune
+from meanbit.migrate import cutover, migrate, rollback, tune
 
 BACKENDS = ["qdrant", "chroma", "faiss"]
 EVEN = MetadataFilters(filters=[MetadataFilter(key="side", value=0)])
@@ -210,14 +214,16 @@ def test_a_tuning_while_the_store_is_open_is_no_conflict(folder, save_row):
     assert load(folder).vector_store.client.engine.tuning.target == 0.99
 
 
-def test_a_conflict_is_reported_and_leaves_the_store_whole(folder, save_row):
+@pytest.mark.parametrize("names", [{}, {"index_store_fname": "listing.json"}])
+def test_a_second_writer_is_refused_before_anything_is_written(folder, save_row, corpus, names):
     first, second = load(folder), load(folder)
     save_row(first, 70)
-    with pytest.raises(InputError, match="replaced"):
-        save_row(second, 71)
-    assert added(load(folder)) == [71]
-    save_row(second, 72)
-    assert added(load(folder)) == [71, 72]
+    second.insert_nodes(nodes(corpus(), [71]))
+    before = {file: file.read_bytes() for file in folder.glob("*.json")}
+    with pytest.raises(InputError, match="nothing was saved"):
+        second.storage_context.persist(folder, **names)
+    assert {file: file.read_bytes() for file in folder.glob("*.json")} == before
+    assert added(load(folder)) == [70]
 
 
 def test_a_stale_save_of_the_vector_store_alone_changes_nothing(folder, save_row):
@@ -248,9 +254,99 @@ def test_loading_stops_after_going_back_in_the_same_folder(folder, id_mapped):
 
 def test_a_late_write_to_the_plain_store_can_be_repeated(folder, save_row, corpus):
     save_row(load(folder, kind=plain_stores.FaissVectorStore), 70)
-    save_row(load(folder), 70)
+    with pytest.raises(InputError, match="changed since it was migrated"):
+        load(folder)
     assert cutover(folder / PLAIN, changes="discard").ok
+    FaissVectorStore.from_persist_dir(str(folder), check_source=False).persist(str(folder / PLAIN))
+    save_row(load(folder), 70)
     assert rows(retrieve(load(folder), corpus()[70], 1)) == [70]
+
+
+def ask(retriever, vector):
+    return rows(retriever.retrieve(QueryBundle("", embedding=vector.tolist())))
+
+
+@pytest.mark.parametrize("learnt", [False, True])
+def test_a_retriever_finds_later_nodes(corpus, tmp_path, learnt):
+    plain = plain_stores.FaissVectorStore(faiss.IndexFlatL2(24))
+    indexed(plain, corpus()).storage_context.persist(tmp_path)
+    migrate(tmp_path / PLAIN, scores="original", to=tmp_path / UPGRADED)
+    index = load(tmp_path)
+    retrievers = [index.as_retriever(similarity_top_k=1)]
+    if learnt:
+        index.vector_store.learn_from(index)
+        retrievers.append(index.as_retriever(similarity_top_k=1, filters=EVEN))
+        index.delete_ref_doc("doc-8", delete_from_docstore=True)
+    index.insert_nodes(nodes(corpus(), [70, 8] if learnt else [70]))
+    for retriever in retrievers:
+        assert [ask(retriever, corpus()[row]) for row in (70, 8)] == [[70], [8]]
+
+
+def test_a_list_that_once_held_every_node_stays_a_filter(folder, corpus):
+    index = load(folder)
+    listed = VectorIndexRetriever(index, 99, node_ids=list(index.index_struct.nodes_dict))
+    assert len(ask(listed, corpus()[70])) == 60
+    index.insert_nodes(nodes(corpus(), [70]))
+    assert sorted(ask(listed, corpus()[70])) == list(range(60))
+
+
+def test_indexes_that_share_a_store_each_find_their_own_nodes(folder, corpus):
+    first = load(folder)
+    second = VectorStoreIndex([], storage_context=first.storage_context, embed_model=MODEL)
+    retrievers = [each.as_retriever(similarity_top_k=99) for each in (first, second)]
+    second.insert_nodes(nodes(corpus(), [70]))
+    assert [sorted(ask(each, corpus()[70])) for each in retrievers] == [list(range(60)), [70]]
+
+
+def test_a_migrated_map_store_deletes_nodes_at_once(corpus, tmp_path):
+    plain = plain_stores.FaissMapVectorStore(faiss.IndexIDMap2(faiss.IndexFlatL2(24)))
+    names = plain.add(nodes(corpus()))
+    plain.persist(str(tmp_path / PLAIN))
+    migrate(tmp_path / PLAIN, scores="original", to=tmp_path / UPGRADED)
+    store = FaissVectorStore.from_persist_dir(str(tmp_path))
+    store.delete_nodes([names[0], "unknown"])
+    store.delete(names[1])
+    assert set(store.query(VectorStoreQuery(corpus()[0].tolist(), 99)).ids) == set(names[2:])
+
+
+@pytest.mark.parametrize("count", [50, 60, 70])
+@pytest.mark.parametrize("listing", ["index_store.json", "listing"])
+def test_a_plain_rebuild_is_neither_ignored_nor_overwritten(folder, corpus, count, listing):
+    running = load(folder)
+    (folder / "index_store.json").unlink()
+    plain = plain_stores.FaissVectorStore(faiss.IndexFlatL2(24))
+    context = StorageContext.from_defaults(vector_store=plain)
+    VectorStoreIndex(nodes(corpus(), range(count)), storage_context=context, embed_model=MODEL)
+    context.persist(folder, index_store_fname=listing)
+    with pytest.raises(InputError, match="changed since it was migrated"):
+        FaissVectorStore.from_persist_dir(str(folder))
+    if count != 60:
+        with pytest.raises(InputError, match="changed since it was migrated"):
+            running.storage_context.persist(folder)
+
+
+def test_loading_stops_after_a_rollback(folder):
+    rollback(folder / PLAIN)
+    with pytest.raises(InputError, match="rolled back"):
+        load(folder)
+    assert FaissVectorStore.from_persist_dir(str(folder), check_source=False).client.ntotal == 60
+
+
+def test_metadata_that_the_docstore_could_not_save_is_refused_when_added(folder, corpus):
+    index, (good, bad) = load(folder), nodes(corpus(), [70, 71])
+    bad.metadata["when"] = datetime.date(2020, 1, 2)
+    with pytest.raises(InputError, match=f"'when' of document '{bad.node_id}'"):
+        index.insert_nodes([good, bad])
+    assert added(index) == []
+
+
+def test_a_copy_of_a_faiss_store_goes_its_own_way(folder, corpus):
+    store = load(folder).vector_store
+    twin = copy.deepcopy(store)
+    (name,) = twin.add(nodes(corpus(), [70]))
+    query = VectorStoreQuery(corpus()[70].tolist(), 1, filters=EVEN)
+    assert twin.query(query).ids == [name] != store.query(query).ids
+    assert (twin.client.ntotal, store.client.ntotal) == (61, 60)
 
 
 def test_clearing_a_qdrant_stream_leaves_it_a_stream(open_empty, corpus):

@@ -1,23 +1,30 @@
 """An upgraded index whose vectors go by a framework's names, and are saved with a row each."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
-from meanbit.adapters.faiss import saving
-from meanbit.adapters.faiss.contents import contents_of_file
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, replaced_by
-from meanbit.adapters.faiss.upgraded import UpgradedCollection
+from meanbit.adapters.faiss import documents, saving
 from meanbit.adapters.faiss.wrapper import UpgradedIndex
 from meanbit.adapters.faiss.wrapping import wrap
-from meanbit.adapters.frameworks.rows import read_rows, same_ids, write_rows
-from meanbit.core.checks import Floats, chunks
-from meanbit.core.content import close_rows
+from meanbit.adapters.frameworks import sources
+from meanbit.adapters.frameworks.rows import read_rows, same_ids, write_rows, written_since
+from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
+
+_PLAIN_SUFFIXES = {documents.LANGCHAIN: ".faiss", documents.LLAMAINDEX: ".json"}
+
+
+class Loaded(NamedTuple):
+    held: "LabelledIndex"
+    rows: dict[int, Any] | None
+    """None until a framework has saved it."""
+    path: Path
+    source: Path
 
 
 class LabelledIndex:
@@ -35,6 +42,8 @@ class LabelledIndex:
         self.numbers: dict[str, int] = {}
         self._suffix = suffix
         self._loaded: Path | None = None
+        # The plain store beside each path, when this was last loaded from there or saved there.
+        self._seen: dict[Path, documents.Marks] = {}
 
     def label(self, names: dict[int, str]) -> None:
         """Name every id. `names` is kept, and follows later writes."""
@@ -43,7 +52,10 @@ class LabelledIndex:
                 f"the index's {self.index.ntotal} ids are not those of the {len(names)} documents. "
                 "Take both from one save"
             )
-        self.names, self.numbers = names, {name: number for number, name in names.items()}
+        self.names, self.numbers = names, {names[number]: number for number in sorted(names)}
+        # Plain LlamaIndex keeps the older vector of a node that was added again.
+        if len(self.numbers) < len(names):
+            self._drop(list(names.keys() - self.numbers.values()))
 
     def put(self, names: Sequence[str], vectors: Floats) -> None:
         """Add or replace. The vectors must have passed the Space's check."""
@@ -56,62 +68,96 @@ class LabelledIndex:
 
     def remove(self, names: Iterable[str]) -> list[str]:
         """Returns the names that were held."""
-        if gone := [self.numbers.pop(name) for name in names if name in self.numbers]:
-            self.index.remove_ids(gone)
-        return [self.names.pop(number) for number in gone]
+        return self._drop([self.numbers.pop(name) for name in names if name in self.numbers])
+
+    def _drop(self, numbers: list[int]) -> list[str]:
+        if numbers:
+            self.index.remove_ids(numbers)
+        return [self.names.pop(number) for number in numbers]
 
     def vectors(self) -> Floats:
         """In the order of `names`."""
         return self.index.reconstruct_batch(np.array(list(self.names), np.int64))
 
     @classmethod
-    def load(cls, plain: Path, suffix: str) -> tuple[Self, dict[int, Any] | None]:
-        """The upgrade of a plain index file, and its rows if it has been saved with any."""
-        path = plain.with_suffix(INDEX_SUFFIX)
-        if not path.exists():
+    def load(cls, asked: Path, suffix: str, check_source: bool) -> Loaded:
+        """Open the upgrade of a plain index, unless the plain store is now the later of the two."""
+        if not (path := sources.find_index(asked)).exists():
             raise InputError(
-                f"there is no upgraded index at {path}. Run: meanbit migrate "
-                f"{plain} --scores original --to {path}"
+                f"there is no upgraded index at {path}. Run: meanbit migrate {asked} "
+                f"--scores original --to {path}, and then: meanbit cutover {asked}"
             )
-        held = cls(saving.read_index(path), suffix)
-        held._loaded = path.absolute()
-        if (rows := read_rows(path.with_suffix(suffix), held.index)) is None:
-            _check_source(held.index, plain)
-        return held, rows
+        if check_source:
+            sources.refuse_if_retired(path)
+        source = sources.source_of(path, asked, _PLAIN_SUFFIXES[suffix])
+        seen = documents.read_seen(path)
+        marks, rows_path = documents.marks_of(source, suffix, seen), documents.beside(path, suffix)
+        while True:
+            index = saving.read_index(path)
+            rows = read_rows(rows_path, index, path)
+            if not saving.is_stale(index, path):
+                break
+        if rows is None:
+            if source.exists() and not sources.holds_source(index, source, whole=True):
+                raise InputError(
+                    f"{source} has changed since it was migrated. Run meanbit migrate again or, "
+                    "after a cut-over, meanbit cutover"
+                )
+        elif check_source and seen is None:  # Version 0.2.0 noted nothing.
+            if written_since(source, rows_path) and not sources.holds_source(
+                index, source, whole=False
+            ):
+                raise saved_plainly(source, path, suffix)
+            with suppress(OSError):
+                documents.write_seen(path, marks)
+        elif check_source and not documents.unchanged(marks, seen):
+            raise saved_plainly(source, path, suffix)
+        held = cls(index, suffix)
+        held._loaded = path.resolve()
+        held._seen[held._loaded] = marks
+        return Loaded(held, rows, path, source)
 
     @contextmanager
-    def saving(self, plain: Path) -> Iterator[Path]:
-        """Where to save. An application still asks for the name that it had before a refit."""
-        path = plain.with_suffix(INDEX_SUFFIX)
-        if self._loaded and path.resolve() in replaced_by(self._loaded):
+    def saving(self, asked: Path) -> Iterator[Path]:
+        """Take a turn to save, or refuse if that would undo another save. It gives the path."""
+        path = sources.find_index(asked).resolve()
+        # An application still asks for the name that it had before a refit.
+        names = {path, asked.with_suffix(documents.INDEX_SUFFIX).resolve()}
+        if self._loaded and not names.isdisjoint(documents.replaced_by(self._loaded)):
             path = self._loaded
         path.parent.mkdir(parents=True, exist_ok=True)
+        source = sources.source_of(path, asked, _PLAIN_SUFFIXES[self._suffix])
         # Saves at the same time could pair one's index with the other's documents.
-        with self.index.lock, FileLock(path.with_name(f".{path.name}.lock")):
+        with self.index.lock, FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True):
+            sources.refuse_if_retired(path)
+            if saving.is_stale(self.index, path):
+                raise InputError(
+                    f"{path} has changed since this store was read from it, so nothing was saved. "
+                    "Read it again and repeat your changes, or save under another path"
+                )
+            ours, noted = self._seen.get(path), documents.read_seen(path)
+            marks = documents.marks_of(source, self._suffix, ours or noted)
+            if ours is not None and not any(documents.unchanged(marks, m) for m in (ours, noted)):
+                raise saved_plainly(source, path, self._suffix)
             yield path
+            documents.write_seen(path, marks)
+            self._seen[path] = marks
 
-    def save(self, path: Path, row_of: Callable[[str], list[Any]], overwrite: bool = False) -> None:
-        write_rows(
-            path.with_suffix(self._suffix),
-            {number: row_of(name) for number, name in self.names.items()},
-            lambda: saving.save(self.index, path, documents=True, overwrite=overwrite),
-        )
+    def save(self, asked: Path, row_of: Callable[[str], list[Any]]) -> None:
+        with self.saving(asked) as path:
+            write_rows(
+                documents.beside(path, self._suffix),
+                {number: row_of(name) for number, name in self.names.items()},
+                lambda: saving.save(self.index, path, documents=True),
+            )
 
 
-def _check_source(index: UpgradedIndex, source: Path) -> None:
-    """Refuse an index that lags its plain source, whose documents it is about to be paired with."""
-    if not source.exists():
-        return
-    plain, _ = contents_of_file(source)
-    view = UpgradedCollection(str(source), index, None)
-
-    def same(part: slice) -> bool:
-        rows = np.arange(part.start, part.stop)
-        expected, held = view.as_stored(plain.read(rows)), index.reconstruct_batch(plain.ids[rows])
-        return bool(close_rows(expected, held, view.tolerance, view.noise).all())
-
-    if not (same_ids(index, plain.ids) and all(map(same, chunks(len(plain.ids), plain.dim)))):
-        raise InputError(
-            f"{source} has changed since it was migrated. Run meanbit migrate again or, after a "
-            "cut-over, meanbit cutover"
-        )
+def saved_plainly(source: Path, index: Path, suffix: str) -> InputError:
+    old = [*documents.replaced_by(index), index]
+    files = " ".join(f"{each.name}* {documents.beside(each, suffix).name}" for each in old)
+    restore = "restore LlamaIndex's own files, " if suffix == documents.LLAMAINDEX else ""
+    return InputError(
+        f"{source} has changed since it was migrated, and {index} lacks that change. To serve the "
+        f"plain store's contents, move away {files}, and migrate it again. To leave the change "
+        f"behind, {restore}load with check_source=False and save"
+    )

@@ -7,7 +7,10 @@ import langchain_chroma
 
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.frameworks.relevance import score_scale
+from meanbit.adapters.langchain import _internals
 from meanbit.adapters.langchain.relevance import BoundedRelevance
+
+_internals.check(langchain_chroma.Chroma)
 
 
 class Chroma(BoundedRelevance, langchain_chroma.Chroma):

@@ -1,10 +1,9 @@
 """LangChain's FAISS store over an upgraded index."""
 
-import json
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import faiss
 import numpy as np
@@ -14,11 +13,16 @@ from langchain_community.vectorstores.utils import DistanceStrategy
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
 
-from meanbit.adapters.faiss.documents import LANGCHAIN
+from meanbit.adapters.faiss.documents import LANGCHAIN, documents_of
 from meanbit.adapters.frameworks.labelled import LabelledIndex
 from meanbit.adapters.frameworks.relevance import is_centred, score_scale
+from meanbit.adapters.frameworks.sources import live_after_rollback
+from meanbit.adapters.frameworks.values import check_metadata
+from meanbit.adapters.langchain import _internals
 from meanbit.adapters.langchain.relevance import BoundedRelevance
 from meanbit.core.errors import InputError
+
+_internals.check(langchain_faiss.FAISS)
 
 
 class FAISS(BoundedRelevance, langchain_faiss.FAISS):
@@ -62,6 +66,7 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     ) -> Self:
         pairs = list(zip(texts, embeddings, strict=True))
         plain = langchain_faiss.FAISS.from_embeddings(pairs, embedding, **kwargs)
+        _check_documents(_documents(plain))
         return cls(
             embedding,
             plain.index,
@@ -82,7 +87,7 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
         ids: list[str] | None = None,
     ) -> list[str]:
         texts = list(texts)
-        names = [each or str(uuid.uuid4()) for each in ids or [""] * len(texts)]
+        names = [str(uuid.uuid4()) if n in (None, "") else n for n in ids or [""] * len(texts)]
         described = list(metadatas or [{} for _ in texts])
         vectors = np.array(list(embeddings), np.float32)
         if not len(texts) == len(names) == len(described) == len(vectors):
@@ -101,6 +106,7 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
 
     def _put(self, documents: dict[str, Document], vectors: Any) -> None:
         docstore: Any = self.docstore
+        _check_documents(documents)
         with self.index.lock:
             vectors = self.index.space.check(vectors)
             self.delete(list(documents))
@@ -127,15 +133,10 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
 
     def save_local(self, folder_path: str, index_name: str = "index") -> None:
         """Write NAME.upgraded and NAME.documents.json. LangChain's own two files are untouched."""
-        with self._held.saving(_plain_path(folder_path, index_name)) as path:
-            self._held.save(path, self._row)
+        self._held.save(_plain_path(folder_path, index_name), self._row)
 
     def _row(self, name: str) -> list[Any]:
         document: Any = self.docstore.search(name)
-        try:
-            json.dumps(document.metadata)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"metadata is saved as JSON, and {error}. Convert it") from error
         return [name, document.page_content, document.metadata]
 
     @classmethod
@@ -147,28 +148,38 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
         *,
         allow_dangerous_deserialization: bool = False,
         io_flags: int = 0,
+        check_source: bool = True,
         **kwargs: Any,
-    ) -> Self:
-        """Open NAME.upgraded. Until the first save, documents come from LangChain's pickle."""
-        source = _plain_path(folder_path, index_name)
-        held, rows = LabelledIndex.load(source, LANGCHAIN)
+    ) -> Any:
+        """Open the upgrade of NAME.faiss. Until the first save, documents come from NAME.pkl.
+
+        After a rollback it gives LangChain's own store. `check_source=False` gives the upgrade
+        even then, or after a later save of the plain store.
+        """
+
+        def load_plain(file: Path, **options: Any) -> langchain_faiss.FAISS:
+            options["allow_dangerous_deserialization"] = allow_dangerous_deserialization
+            return langchain_faiss.FAISS.load_local(
+                str(file.parent), embeddings, file.stem, **options
+            )
+
+        asked = _plain_path(folder_path, index_name)
+        live = live_after_rollback(asked, LANGCHAIN) if check_source else None
+        if live and not documents_of(live):
+            return load_plain(live, io_flags=io_flags, **kwargs)
+        held, rows, path, source = LabelledIndex.load(asked, LANGCHAIN, check_source and not live)
         if rows is None:
             if not source.exists():
-                raise InputError(
-                    f"the documents of {source.stem} are not in {source.parent}. After a refit, "
-                    "run meanbit cutover"
-                )
-            old = langchain_faiss.FAISS.load_local(
-                str(source.parent),
-                embeddings,
-                index_name,
-                allow_dangerous_deserialization=allow_dangerous_deserialization,
-                io_flags=faiss.IO_FLAG_MMAP_IFC,
-            )
+                raise InputError(f"{path} has no documents. After a refit, run meanbit cutover")
+            old = load_plain(source, io_flags=faiss.IO_FLAG_MMAP_IFC)
+            _check_documents(_documents(old))
             return cls(embeddings, held, old.docstore, old.index_to_docstore_id, **kwargs)
-        documents = {n: Document(text, id=n, metadata=about) for n, text, about in rows.values()}
+        documents = {
+            n: Document(text, id=str(n), metadata=about) for n, text, about in rows.values()
+        }
         names = {number: row[0] for number, row in rows.items()}
-        return cls(embeddings, held, InMemoryDocstore(documents), names, **kwargs)
+        store = cls(embeddings, held, InMemoryDocstore(documents), names, **kwargs)
+        return store.to_plain() if live else store
 
     def to_plain(self) -> langchain_faiss.FAISS:
         """LangChain's own store, with these documents and their vectors in a flat index."""
@@ -184,9 +195,6 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
                 self._normalize_L2,
                 self.distance_strategy,
             )
-
-    def serialize_to_bytes(self) -> NoReturn:
-        raise InputError("an upgraded index cannot be pickled. Call save_local")
 
     def _space(self) -> object:
         return self.index.space
@@ -204,3 +212,11 @@ def _plain_path(folder: str, name: str) -> Path:
 
 def _documents(store: Any) -> dict[str, Document]:
     return {name: store.docstore.search(name) for name in store.index_to_docstore_id.values()}
+
+
+def _check_documents(documents: dict[str, Document]) -> None:
+    for name, document in documents.items():
+        if type(document) is not Document:
+            kind = type(document).__name__
+            raise InputError(f"document {name!r} is a {kind}, and only a Document can be saved")
+        check_metadata(name, document.metadata)

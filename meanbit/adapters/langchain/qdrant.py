@@ -10,8 +10,11 @@ from langchain_core.documents import Document
 from qdrant_client import models
 
 from meanbit.adapters.frameworks.relevance import score_scale
+from meanbit.adapters.langchain import _internals
 from meanbit.adapters.langchain.relevance import BoundedRelevance
 from meanbit.adapters.qdrant import wrap
+
+_internals.check(langchain_qdrant.QdrantVectorStore)
 
 ID_KEY = "document_id"
 

@@ -6,7 +6,10 @@ from llama_index.vector_stores import chroma
 
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.frameworks.relevance import snapped
+from meanbit.adapters.llamaindex import _internals
 from meanbit.adapters.llamaindex.queries import scale_for
+
+_internals.check(chroma.ChromaVectorStore)
 
 
 class _ScaledDistances:

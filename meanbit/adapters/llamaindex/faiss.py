@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,8 +11,8 @@ from llama_index.core.data_structs import IndexDict
 from llama_index.core.indices.query.embedding_utils import get_top_k_mmr_embeddings
 from llama_index.core.schema import BaseNode
 from llama_index.core.storage.index_store import SimpleIndexStore
-from llama_index.core.storage.index_store.types import DEFAULT_PERSIST_FNAME as INDEX_STORE_FNAME
 from llama_index.core.vector_stores.types import (
+    DEFAULT_PERSIST_DIR,
     MetadataFilters,
     VectorStoreQuery,
     VectorStoreQueryMode,
@@ -22,11 +23,15 @@ from llama_index.vector_stores import faiss as llama_faiss
 from llama_index.vector_stores.faiss.base import DEFAULT_PERSIST_PATH
 from pydantic import PrivateAttr
 
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, LLAMAINDEX, replaced_by
-from meanbit.adapters.faiss.saving import is_stale
-from meanbit.adapters.frameworks.labelled import LabelledIndex
+from meanbit.adapters.faiss.documents import ID_MAP, LLAMAINDEX, beside
+from meanbit.adapters.frameworks.labelled import LabelledIndex, saved_plainly
+from meanbit.adapters.frameworks.rows import written_since
+from meanbit.adapters.frameworks.values import check_metadata
+from meanbit.adapters.llamaindex import _internals
 from meanbit.adapters.llamaindex.queries import mmr_settings, similarities
 from meanbit.core.errors import InputError
+
+_INDEX_STORE_START = b'{"index_store/data"'
 
 
 class FaissVectorStore(llama_faiss.FaissVectorStore):
@@ -38,7 +43,6 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
     _held: LabelledIndex = PrivateAttr()
     # Each node's document and metadata. Nodes from before the upgrade have none until learnt.
     _details: dict[str, tuple[str | None, Any]] = PrivateAttr(default_factory=dict)
-    _whole_list: tuple[object, object] = PrivateAttr((None, None))
 
     def __init__(self, faiss_index: Any, space: Any = None, scores: Any = None) -> None:
         held = faiss_index
@@ -91,21 +95,32 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
     def _matching(
         self, filters: MetadataFilters | None, node_ids: Any = None, doc_ids: Any = None
     ) -> list[str]:
-        details = self._details
+        details, numbers = self._details, self._held.numbers
         with self.client.lock:
-            if len(details) < len(self._held.names):
+            names = set(numbers) if node_ids is None else numbers.keys() & node_ids
+            # The plain store names its nodes by their numbers, unless it had a map of ids.
+            if len(details) < len(numbers) and (
+                filters is not None
+                or doc_ids is not None
+                or any(name == str(numbers[name]) for name in numbers.keys() - details.keys())
+            ):
                 raise InputError(
                     "LlamaIndex's own FAISS store kept no metadata, so filters and deletes would "
                     "miss older nodes. Call vector_store.learn_from(index) once, then persist"
                 )
-            names = details.keys() if node_ids is None else details.keys() & node_ids
             if doc_ids is not None:
                 documents = set(doc_ids)
                 names = {name for name in names if details[name][0] in documents}
             return list(filter(build_metadata_filter_fn(lambda n: details[n][1], filters), names))
 
     def delete(self, ref_doc_id: str, **delete_kwargs: Any) -> None:
-        self._remove(self._matching(None, doc_ids=[ref_doc_id]))
+        """Remove a document's nodes or, as FaissMapVectorStore does, the node with this id."""
+        number = self._held.numbers.get(ref_doc_id)
+        own = [] if number is None or str(number) == ref_doc_id else [ref_doc_id]
+        if own and ref_doc_id not in self._details:
+            self._remove(own)
+        else:
+            self._remove([*own, *self._matching(None, doc_ids=[ref_doc_id])])
 
     def delete_nodes(
         self,
@@ -120,30 +135,24 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
     def clear(self) -> None:
         self._remove(list(self._held.numbers))
 
-    def _lists_all(self, node_ids: list[str] | None) -> bool:
-        """as_retriever sends every node's id with each query, and that is no filter."""
-        if not node_ids:
-            return True
-        seen = (self.client.next_id, len(node_ids))
-        if self._whole_list[0] is not node_ids or self._whole_list[1] != seen:
-            with self.client.lock:
-                known = set(self._details)
-                older = len(self._held.names) - len(known)
-            # Older nodes go by numbers, so only their count can be compared.
-            if not (len(node_ids) >= older if older else known.issubset(node_ids)):
-                return False
-            self._whole_list = (node_ids, seen)
-        return True
+    def _allowed(self, query: VectorStoreQuery) -> list[int] | None:
+        numbers, node_ids, listed = self._held.numbers, query.node_ids or None, None
+        if isinstance(query.node_ids, _internals.EveryNode):
+            # It is a filter only where several indexes share this store.
+            node_ids, listed = None, query.node_ids.now
+        filtered = query.filters is not None or query.doc_ids or node_ids
+        if not filtered and (listed is None or len(listed) >= len(numbers)):
+            return None
+        with self.client.lock:
+            names = (
+                self._matching(query.filters, node_ids, query.doc_ids or None)
+                if filtered
+                else numbers
+            )
+            return [numbers[name] for name in names if listed is None or name in listed]
 
     def query(self, query: VectorStoreQuery, **kwargs: Any) -> VectorStoreQueryResult:
-        index, vector = self.client, query.query_embedding or []
-        node_ids = None if self._lists_all(query.node_ids) else query.node_ids
-        filtered = query.filters is not None or query.doc_ids or node_ids
-        allow = None
-        if filtered:
-            with index.lock:
-                matching = self._matching(query.filters, node_ids, query.doc_ids or None)
-                allow = list(map(self._held.numbers.__getitem__, matching))
+        index, vector, allow = self.client, query.query_embedding or [], self._allowed(query)
         diverse = query.mode == VectorStoreQueryMode.MMR
         weight, fetched = mmr_settings(query, kwargs) if diverse else (1, query.similarity_top_k)
         found, numbers = index.search(vector, fetched, allow=allow)
@@ -163,70 +172,72 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
         scores = similarities(map(hits.__getitem__, chosen), metric, index.space, vector)
         return VectorStoreQueryResult(similarities=scores, ids=[names[n] for n in chosen])
 
+    def _saving(self, persist_path: Path, fs: Any) -> AbstractContextManager[Path]:
+        return self._held.saving(_local(persist_path, fs))
+
     def persist(self, persist_path: str = DEFAULT_PERSIST_PATH, fs: Any = None) -> None:
         """Write NAME.upgraded and NAME.nodes beside `persist_path`, which is left as it is."""
-        asked = _plain_path(persist_path, fs)
-        with self._held.saving(asked) as path:
-            # A context writes its other stores first. By then, a refusal would tear the folder.
-            late = is_stale(self.client, path) and _written_since(
-                asked.with_name(INDEX_STORE_FNAME), path
-            )
-            self._held.save(path, lambda name: [name, *self._details.get(name, (None, None))], late)
-        if late:
-            raise InputError(
-                f"{path} was saved by another writer after this store was loaded. LlamaIndex had "
-                "already overwritten that writer's documents, so this save went through and "
-                "replaced its changes. Repeat them, and let only one process persist"
-            )
+        details = self._details
+        self._held.save(_local(persist_path, fs), lambda n: [n, *details.get(n, (None, None))])
 
     @classmethod
-    def from_persist_path(cls, persist_path: str, fs: Any = None) -> Self:
-        plain = _plain_path(persist_path, fs)
-        held, rows = LabelledIndex.load(plain, LLAMAINDEX)
+    def from_persist_dir(
+        cls, persist_dir: str = DEFAULT_PERSIST_DIR, fs: Any = None, *, check_source: bool = True
+    ) -> Self:
+        path = Path(persist_dir, Path(DEFAULT_PERSIST_PATH).name)
+        return cls.from_persist_path(str(path), fs, check_source=check_source)
+
+    @classmethod
+    def from_persist_path(
+        cls, persist_path: str, fs: Any = None, *, check_source: bool = True
+    ) -> Self:
+        """`check_source=False` opens it even after a rollback, or a later plain save."""
+        held, rows, path, source = LabelledIndex.load(
+            _local(persist_path, fs), LLAMAINDEX, check_source
+        )
         store = cls(held)
         if rows is not None:
             held.label({number: row[0] for number, row in rows.items()})
             store._details = {
                 name: (doc, about) for name, doc, about in rows.values() if about is not None
             }
-            _check_listed(plain.with_suffix(INDEX_SUFFIX), set(held.numbers))
-        elif (id_map := plain.with_name("id_map.json")).exists():
+            if check_source and _lists_other_nodes(source, path, set(held.numbers)):
+                raise saved_plainly(source, path, LLAMAINDEX)
+        elif (id_map := source.with_name(ID_MAP)).exists():
             names = json.loads(id_map.read_bytes())["faiss_id_to_node_id_map"]
             held.label({int(number): name for number, name in names.items()})
         return store
 
 
 def _details(node: BaseNode) -> tuple[str | None, Any]:
+    check_metadata(node.node_id, node.metadata)
+    check_metadata(node.node_id, node.metadata, json.dumps)  # as LlamaIndex's docstore saves it
     return node.ref_doc_id, dict(node.metadata)
 
 
-def _written_since(file: Path, other: Path) -> bool:
-    return file.exists() and other.exists() and file.stat().st_mtime_ns >= other.stat().st_mtime_ns
+def _is_index_store(file: Path) -> bool:
+    with file.open("rb") as content:
+        return content.read(len(_INDEX_STORE_START)) == _INDEX_STORE_START
 
 
-def _check_listed(index_path: Path, names: set[str]) -> None:
-    """Refuse nodes that a later save of the plain store took out of LlamaIndex's index store.
-
-    Comparing vectors cannot tell: a saved index rightly differs from its source.
-    """
-    source = [*replaced_by(index_path), index_path][0].with_suffix(".json")
-    if not (source.exists() and (listing := source.with_name(INDEX_STORE_FNAME)).exists()):
-        return
-    structures = SimpleIndexStore.from_persist_path(str(listing)).index_structs()
+def _lists_other_nodes(source: Path, index: Path, names: set[str]) -> bool:
+    """A plain rebuild can give the same vectors, and show only in LlamaIndex's index store."""
+    files = filter(Path.is_file, source.parent.iterdir() if source.exists() else ())
+    stores = [SimpleIndexStore.from_persist_path(str(f)) for f in filter(_is_index_store, files)]
+    structures = [each for store in stores for each in store.index_structs()]
     tables = [each.nodes_dict for each in structures if isinstance(each, IndexDict)]
     if not tables or not (unlisted := names.difference(*tables)):
-        return
+        return False
     # Other kinds of index leave nodes unlisted too, so it takes a sign of the plain class.
     renumbered = any(not unlisted.isdisjoint(table.values()) for table in tables)
-    if renumbered or _written_since(source, index_path.with_suffix(LLAMAINDEX)):
-        raise InputError(
-            f"{source} has changed since it was migrated, and {listing.name} no longer fits "
-            f"{index_path}. Load it with LlamaIndex's own class, or migrate it again after "
-            f"moving {index_path.with_suffix(LLAMAINDEX).name} and {index_path.name}* away"
-        )
+    return renumbered or written_since(source, beside(index, LLAMAINDEX))
 
 
-def _plain_path(persist_path: str, fs: Any) -> Path:
+def _local(persist_path: str | Path, fs: Any) -> Path:
     if fs is not None and "file" not in fs.protocol:
         raise InputError("an upgraded index is mapped from disk, so it needs a local folder")
     return Path(persist_path)
+
+
+_internals.mark_every_node()
+_internals.ask_before_persisting(FaissVectorStore)

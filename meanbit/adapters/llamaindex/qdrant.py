@@ -11,8 +11,11 @@ from llama_index.vector_stores import qdrant
 from pydantic import PrivateAttr
 from qdrant_client import models
 
+from meanbit.adapters.llamaindex import _internals
 from meanbit.adapters.llamaindex.queries import mmr_settings, similarities
 from meanbit.adapters.qdrant import wrap
+
+_internals.check(qdrant.QdrantVectorStore)
 
 _NOT_DENSE = (VectorStoreQueryMode.HYBRID, VectorStoreQueryMode.SPARSE)
 _METRICS: dict[Any, str] = {models.Distance.COSINE: "cosine", models.Distance.DOT: "dot"}
