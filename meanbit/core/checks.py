@@ -80,7 +80,7 @@ def as_matrix(values: ArrayLike, dim: int | None = None, *, name: str = "vectors
         if rows.dtype.itemsize == 1:
             refuse_packed_bits(rows, name)
     elif width != dim:
-        packed = width == -(-dim // 8) and dim >= 64
+        packed = width == -(-dim // 8) and (dim >= 64 or rows.dtype.itemsize == 1)
         advice = "Are these packed bits? Give the" if packed else "Use the same model's"
         raise InputError(
             f"{name}: row 0 has {width} dimensions, expected {dim}. {advice} float embeddings"

@@ -19,11 +19,11 @@ from meanbit.core.checks import (
     refuse_packed_bits,
     refuses_zero,
 )
-from meanbit.core.codecs import codec_class
+from meanbit.core.codecs import SIGN_CODECS, codec_class
 from meanbit.core.codecs.base import Training
 from meanbit.core.errors import InputError
 from meanbit.core.evaluation.forecast import forecast
-from meanbit.core.exact import lengths
+from meanbit.core.exact import lengths, recall, top_k
 from meanbit.core.extent import common_length, is_lopsided, learn_gauges, usual_rows
 from meanbit.core.frame import Frame, needs_direction, normalised
 from meanbit.core.projection import Projection, keeping
@@ -91,17 +91,16 @@ def fit(
             # Queries keep their long mean, so any part of it that is cut off becomes noise.
             axes = keeping(frame.anchor, axes)
         frame = replace(frame, projection=projection, axes=axes)
-    if codec is None:
-        return Space(frame, None, size, len(rows))
-
     # Signs keep no length, so they serve only rows as long as those that they were fitted to.
-    if codec != "allocated" and not needs_direction(metric, scores) and not projection:
+    if codec in SIGN_CODECS and not needs_direction(metric, scores) and not projection:
         frame = replace(frame, shell=common_length(rows, spread**0.5))
-    prepared = frame.prepare(rows)
-    frame = replace(frame, gauges=learn_gauges(frame.offsets(prepared), seed))
+    prepared, coder = frame.prepare(rows), None
     points = frame.points(prepared)
-    training = Training(frame.geometry, points, frame.anchor, size, rotation, seed)
-    space = Space(frame, codec_class(codec).fit(training), size, len(rows))
+    if codec is not None:
+        frame = replace(frame, gauges=learn_gauges(frame.offsets(prepared), seed))
+        training = Training(frame.geometry, points, frame.anchor, size, rotation, seed)
+        coder = codec_class(codec).fit(training)
+    space = Space(frame, coder, size, len(rows))
     if is_lopsided(points, frame.anchor * (metric == "dot")):
         return replace(space, shortlist_share=_shortlist_share(space, rows, seed))
     return space
@@ -126,6 +125,12 @@ def _shortlist_share(space: Space, rows: Floats, seed: int) -> float:
     usual = _USUAL_CANDIDATES * (len(some) / _MEASURED_ROWS) ** 0.5
     if len(some) < _LEAST_MEASURED:
         return 0.0
+    if space.codec is None:
+        # The nearest thing to a code is then a store's float16 copy.
+        documents = space.documents(some) / np.float32(space.frame.geometry.radius)
+        asked = space.queries(some[:200])
+        true, found = (top_k(asked @ each.T, 11) for each in (documents, documents.astype("f2")))
+        return float(recall(true, found) < 0.99)
     needed = forecast(space, some, most_candidates=len(some), seed=seed).candidates or len(some)
     return needed / len(some) if needed > usual else 0.0
 

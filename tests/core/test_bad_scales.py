@@ -152,6 +152,13 @@ def test_a_space_tells_when_its_codes_rank_badly_and_remembers_it():
     assert loaded == space and loaded.least_candidates(ROWS) > ROWS / 5
 
 
+def test_a_space_without_codes_tells_when_float16_would_misrank():
+    rows = embeddings(SAMPLE)
+    assert not meanbit.fit(rows, scores="centred", codec=None).shortlist_share
+    rows[:, 0] = np.arange(SAMPLE) % 5 * 10
+    assert meanbit.fit(rows, scores="centred", codec=None).shortlist_share == 1
+
+
 @pytest.mark.parametrize("metric", ["cosine", "dot"])
 def test_rotated_signs_see_past_a_constant_column(metric):
     rows, queries = embeddings(SAMPLE), embeddings(100, 1)

@@ -133,8 +133,7 @@ def forecast(
     if given is not None:
         return coded.forecast(given[sample_rows(len(given), MAX_QUERIES, seed)], target)
     own = sample_rows(len(rows), _STAND_INS, seed)
-    usual = own[~coded.strays[own]]
-    blended = blends(space, rows[usual if len(usual) else own], _BLENDS, seed)
+    blended = blends(space, rows[own], _BLENDS, seed)
     harder = coded.forecast(blended, target) if len(blended) else None
     return coded.forecast(rows[own], documents_target(target), own, harder)
 
