@@ -134,6 +134,20 @@ def test_a_write_that_lands_inside_the_merges_own_is_made_again(connect, rows, a
     np.testing.assert_array_equal(view.read(["a"]).vectors, rows[2:3])
 
 
+def test_writes_take_no_further_requests_within_a_second(plain, rows, monkeypatch):
+    monkeypatch.setattr(sightings, "TRUST_SECONDS", NEVER)
+    app, calls, call = wrap(plain, refresh=NEVER).create_collection("docs"), [], Link.call
+
+    def counted(link, method, **arguments):
+        calls.append(method)
+        return call(link, method, **arguments)
+
+    monkeypatch.setattr(Link, "call", counted)
+    for row in range(3):
+        app.add([str(row)], rows[row])
+    assert calls == ["get_collection", "_add", "_add", "_add"]
+
+
 def test_writers_lower_a_fence_that_was_abandoned(plain, rows, monkeypatch):
     app = wrap(plain).create_collection("docs")
     app.add(["a"], rows[0])

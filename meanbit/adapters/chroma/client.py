@@ -16,6 +16,7 @@ from meanbit.adapters.chroma.handles import handle_for
 from meanbit.adapters.chroma.link import Link
 from meanbit.adapters.chroma.notes import is_hidden
 from meanbit.adapters.chroma.settings import DISTANCES, MARK, Schema, check_metadata
+from meanbit.adapters.chroma.sightings import Sighting
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
@@ -97,8 +98,9 @@ class WrappedClient:
         return await self._link.settle(getattr(self.plain, method)(*args, **kwargs))
 
     async def _open(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        seen = Sighting()
         handle = handle_for(await self._ask(method, *args, **kwargs), self._options)
-        await handle._client.current()
+        await handle._client.open(seen)
         return handle
 
     async def _list(self, limit: int | None, offset: int) -> list[Any]:

@@ -77,6 +77,10 @@ class Gateway:
     def state(self) -> Upgraded | None:
         return self._bound.state if self._bound else None
 
+    async def open(self, seen: Sighting) -> None:
+        """For a model that has just been fetched, so that its name needs no second look."""
+        self._bound = await self._bind(self._stored, seen)
+
     async def current(self) -> Upgraded | None:
         """The collection that calls go to now. None if it is plain."""
         return (await self._follow(self.options.refresh)).state
