@@ -1,11 +1,15 @@
 """A wrapped collection answers as Chroma's own does."""
 
 import asyncio
+import copy
 import itertools
+import pickle
 
 import chromadb
 import numpy as np
 import pytest
+from chromadb.api import ClientAPI
+from chromadb.api.async_client import AsyncClient
 from chromadb.errors import InvalidArgumentError
 
 import meanbit
@@ -13,6 +17,8 @@ from integration.chroma import support
 from integration.chroma.support import Hashed, assert_exact, names
 from meanbit.adapters.blocking import finish
 from meanbit.adapters.chroma import wrap
+from meanbit.adapters.chroma.settings import DISTANCES
+from meanbit.adapters.registry import open_store
 from meanbit.core.errors import InputError
 
 GRAPH = {"hnsw": {"space": "cosine", "ef_search": 600}}
@@ -104,6 +110,36 @@ def test_a_query_among_more_near_copies_than_candidates_looks_further(plain, con
     docs.add(names(1090), vectors)
     finish(docs._client.state.set_candidates(30, 5))
     assert_exact(docs.query(queries, n_results=5), space, queries, vectors, 5)
+
+
+@pytest.mark.parametrize("metric", ["dot", "euclid"])
+def test_rows_that_codes_cannot_place_are_found(plain, cone, metric):
+    vectors, probes = cone(1500, 32), cone(8, 32, seed=1)
+    space = meanbit.fit(vectors, scores="original", metric=metric)
+    vectors[17] *= 1e4
+    vectors[::30, 5] = probes[:3, 5] = 1000
+    docs = wrap(plain).create_collection("docs", space=space)
+    docs.add(names(1500), vectors)
+    docs.warm()
+    vectors[[30, 31]] = vectors[[31, 30]]
+    docs.upsert(["30", "31"], vectors[30:32])
+    docs.add(["60"], probes[0])
+    docs.delete(["0"])
+    for first in (1, 100):
+        ids = names(1500 - first, first)
+        reply = docs.query(probes, ids=ids if first > 1 else None)
+        wanted = support.exact(space, probes, vectors[first:], 10, ids)[1]
+        np.testing.assert_allclose(reply["distances"], wanted, rtol=1e-5, atol=1e-5)
+    assert not open_store(plain).open("docs").read(names(90), check=True).stale.any()
+
+
+def test_one_coarse_column_does_not_hide_the_others(plain, cone):
+    vectors = cone(3010, 32)
+    vectors[:, 0] = np.random.default_rng(0).integers(0, 5, 3010) * 10
+    space = meanbit.fit(vectors[10:], scores="original", metric="euclid")
+    docs = wrap(plain).create_collection("docs", space=space)
+    docs.add(names(3000), vectors[10:])
+    assert_exact(docs.query(vectors[:10]), space, vectors[:10], vectors[10:], 10)
 
 
 def test_writes_keep_chromas_meaning(docs, space, rows, queries):
@@ -220,6 +256,25 @@ def test_a_changed_stored_form_is_an_error_that_names_the_record(plain, docs, ro
     np.testing.assert_allclose(docs.get(include=["embeddings"])["embeddings"], rows, atol=1e-6)
 
 
+def test_zero_vectors_get_chromas_distances(plain, rows, queries):
+    vectors, probes = rows[:400].copy(), np.vstack([queries[:2], -queries[:1], np.zeros(32)])
+    vectors[:300:2] = 0
+    for metric, distance in DISTANCES.items():
+        graph = {"hnsw": {"space": distance, "ef_search": 600}}
+        native = plain.create_collection(f"{metric}-native", configuration=graph)
+        native.add(names(6), vectors[:6])
+        plans = [meanbit.fit(vectors, scores="original", metric=metric)]
+        plans.append(meanbit.PendingSpace(32, scores="original", metric=metric))
+        for number, plan in enumerate(plans):
+            docs = wrap(plain).create_collection(f"{metric}-{number}", space=plan)
+            docs.add(names(400), vectors)
+            assert not docs.get(["0"], include=["embeddings"])["embeddings"].any()
+            ours, theirs = (each.query(probes, ids=names(6)) for each in (docs, native))
+            np.testing.assert_allclose(ours["distances"], theirs["distances"], 1e-5, 1e-5)
+            wanted = support.exact(plans[0], probes, vectors, 10)[1]
+            np.testing.assert_allclose(docs.query(probes)["distances"], wanted, 1e-5, 1e-5)
+
+
 async def test_the_async_client_gives_the_same(connect, space, rows, queries):
     plain = connect()
     client = wrap(
@@ -236,6 +291,11 @@ async def test_the_async_client_gives_the_same(connect, space, rows, queries):
     await asyncio.gather(*(docs.add(names(100, n), rows[n : n + 100]) for n in range(0, 600, 100)))
     for reply in await asyncio.gather(docs.query(queries), docs.query(queries)):
         assert_exact(reply, space, queries, rows, 10)
+    assert isinstance(client, AsyncClient) and not isinstance(client, ClientAPI)
+    for clone in (copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))):
+        assert await clone(client.plain).count_collections() == 2
+        for handle in (clone(docs), await clone(client).get_collection("docs")):
+            assert_exact(await handle.query(queries), space, queries, rows, 10)
     await docs.update(["0"], queries[:1])
     await docs.delete(["1"])
     await docs.modify(metadata={"a": 1})

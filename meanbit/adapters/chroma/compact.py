@@ -59,9 +59,8 @@ class Compact(Upgraded):
         if space is None:
             return k
         if tuning is None:
-            count = generous_candidates(space, k)
-        else:
-            count = scaled_candidates(tuning.candidates, k / tuning.k, max(rows, 1) / tuning.rows)
+            return max(k, min(generous_candidates(space, k), MAX_K), space.least_candidates(rows))
+        count = scaled_candidates(tuning.candidates, k / tuning.k, max(rows, 1) / tuning.rows)
         return max(k, min(count, MAX_K))
 
     async def set_candidates(self, candidates: int, k: int) -> None:
@@ -104,7 +103,7 @@ class Compact(Upgraded):
         hits: list[Reply] = []
         count = effort.candidates
         for part in slices(len(queries), max(1, _STEP_VALUES // (count * self.plan.dim))):
-            stored, found = await self._shortlist(queries[part], count, among, columns)
+            stored, found = await self._shortlist(queries[part], k, count, among, columns)
             hits += await self.link.compute(self._rank, queries[part], k, stored, found)
         again = [row for row, hit in enumerate(hits) if hit["misses"] > effort.most_misses(k)]
         if again and effort.wider().candidates <= _MOST_RETRIED:
@@ -137,13 +136,13 @@ class Compact(Upgraded):
         return stored | {"vectors": vectors}
 
     async def _shortlist(
-        self, queries: Floats, count: int, among: list[str] | None, columns: list[str]
+        self, queries: Floats, k: int, count: int, among: list[str] | None, columns: list[str]
     ) -> tuple[Reply, list[Shortlist]]:
         """Each query's candidates and their records, past any deleted or damaged meanwhile."""
         rounds = 0
         while True:
             mirror = await self.follower.mirror(float("inf"))
-            found = await self.link.compute(mirror.nearest, queries, count, among)
+            found = await self.link.compute(mirror.nearest, queries, k, count, among)
             names = list(dict.fromkeys(chain.from_iterable(each.names for each in found)))
             stored = await self._fetch(names, columns)
             rounds += 1

@@ -64,7 +64,7 @@ class Follower:
     async def _apply(self, mirror: Mirror, method: str, columns: Reply) -> None:
         names = columns["ids"]
         # Chroma silently skips an add of an id that it has, and an update of one that it lacks.
-        if method == "_update" or (method == "_add" and any(mirror.holds(names))):
+        if method == "_update" or (method == "_add" and mirror.holds_any(names)):
             await self._reread(mirror, names)
         else:
             await self._put(mirror, columns)
@@ -166,8 +166,9 @@ class Follower:
 
     async def _put(self, mirror: Mirror, reply: Reply) -> None:
         def put() -> None:
-            names, codes = self.form.codes(reply)
-            mirror.put(names, codes)
+            found = self.form.searchable(reply)
+            mirror.put(found)
+            names = [*found.names, *found.strays]
             self._reported.difference_update(names if self._reported else ())
             if len(names) < len(reply["ids"]):
                 damaged = sorted(set(reply["ids"]).difference(names))

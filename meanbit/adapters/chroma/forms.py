@@ -5,7 +5,7 @@ import re
 import secrets
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -73,6 +73,17 @@ class Originals(NamedTuple):
     sound: NDArray[np.bool_]
 
 
+class Searchable(NamedTuple):
+    names: list[str]
+    codes: Codes
+    strays: dict[str, Floats]
+    """The vectors of the other records."""
+
+
+def _as_codes(codes: Iterable[bytes], size: int) -> Codes:
+    return np.frombuffer(bytearray().join(codes), np.uint8).reshape(-1, size)
+
+
 def _seal(name: str, text: str) -> str:
     return f"{zlib.crc32(text.encode(), zlib.crc32(name.encode())):08x}"
 
@@ -94,10 +105,12 @@ class Packing:
         self.keys = [f"{PREFIX}{place}" for place in range(len(starts))]
         self._serials = itertools.count(secrets.randbits(31))
 
-    def pack(self, names: Sequence[str], vectors: Floats, codes: Codes | None) -> list[Record]:
+    def pack(
+        self, names: Sequence[str], vectors: Floats, codes: Sequence[bytes] = ()
+    ) -> list[Record]:
         records = []
         for row, vector in enumerate(vectors.astype("<f4", copy=False)):
-            text = to_text(vector) if codes is None else to_text(vector) + to_text(codes[row].data)
+            text = to_text(vector) + to_text(codes[row] if codes else b"")
             text = f"{text}.{_seal(names[row], text)}"
             # A rising start makes SQLite append to its index, not write all over it.
             serial = f"{next(self._serials) & 0xFFFFFFFF:08x}"
@@ -115,7 +128,7 @@ class Packing:
         return Originals(vectors, sound)
 
     def code(self, name: str, record: Any) -> bytes | None:
-        """None if the record is damaged. Empty if it was written before its Space was fitted."""
+        """None if the record is damaged. Empty if it was written without one."""
         return self._part(name, record, slice(self._chars, None))
 
     def _part(self, name: str, record: Any, part: slice) -> bytes | None:
@@ -167,34 +180,48 @@ class CompactForm(Form):
         super().__init__(dim, space, 1)
 
     def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
-        codes = None if self.space is None else np.ascontiguousarray(self.space.encode(vectors))
+        codes = self._fresh_codes(vectors) if self.space else []
         placeholders = np.ones((len(vectors), self.width), np.float32)
         return placeholders, self.packing.pack(names, vectors, codes)
 
     def originals(self, reply: Reply) -> Originals:
         return self.packing.vectors(reply["ids"], reply["metadatas"])
 
-    def codes(self, reply: Reply) -> tuple[list[str], Codes]:
-        """The sound records and their codes. Those that came before the Space are encoded here."""
+    def _fresh_codes(self, vectors: Floats) -> list[bytes]:
+        """Empty for a stray, which lies too far from the Space's sample for a code to place it."""
         assert self.space is not None
-        size, records = (
-            self.space.code_bytes,
-            dict(zip(reply["ids"], reply["metadatas"], strict=True)),
-        )
-        stored = {name: self.packing.code(name, record) for name, record in records.items()}
-        if lacking := [name for name, code in stored.items() if code is None or len(code) != size]:
+        if not len(vectors):
+            return []
+        pairs = zip(self.space.encode(vectors), self.space.frame.strays(vectors), strict=True)
+        return [b"" if far else code.tobytes() for code, far in pairs]
+
+    def searchable(self, reply: Reply) -> Searchable:
+        """Records that came before the Space are encoded here. Damaged ones are left out."""
+        assert self.space is not None
+        size = self.space.code_bytes
+        records = dict(zip(reply["ids"], reply["metadatas"], strict=True))
+        codes = {
+            name: code
+            for name, record in records.items()
+            if (code := self.packing.code(name, record)) and len(code) == size
+        }
+        strays = {}
+        if lacking := [name for name in records if name not in codes]:
             vectors, sound = self.packing.vectors(lacking, [records[name] for name in lacking])
-            fresh = iter(self.space.encode(vectors[sound]) if sound.any() else ())
-            for name, is_sound in zip(lacking, sound, strict=True):
-                stored[name] = next(fresh).tobytes() if is_sound else None
-        found = {name: code for name, code in stored.items() if code}
-        return list(found), np.frombuffer(bytearray().join(found.values()), np.uint8).reshape(
-            -1, size
-        )
+            names, vectors = itertools.compress(lacking, sound), vectors[sound]
+            for name, vector, fresh in zip(names, vectors, self._fresh_codes(vectors), strict=True):
+                if fresh:
+                    codes[name] = fresh
+                else:
+                    strays[name] = vector.copy()
+        return Searchable(list(codes), _as_codes(codes.values(), size), strays)
 
     def stale(self, reply: Reply, originals: Floats) -> Any:
         assert self.space is not None
-        stored, fresh = self.codes(reply)[1], self.space.encode(originals)
+        fresh, size = self.space.encode(originals), self.space.code_bytes
+        codes = map(self.packing.code, reply["ids"], reply["metadatas"])
+        pairs = zip(codes, fresh, strict=True)
+        stored = _as_codes((c if c and len(c) == size else f.tobytes() for c, f in pairs), size)
         # A value on the edge of a step may round either way, so a few bytes may differ.
         return (stored != fresh).sum(axis=1) > max(2, stored.shape[1] // 8)
 
@@ -225,11 +252,11 @@ class CentredForm(Form):
 
     def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
         if self.space is None:
-            early = [record | {EARLY: True} for record in self.packing.pack(names, vectors, None)]
+            early = [record | {EARLY: True} for record in self.packing.pack(names, vectors)]
             return self._padded(unit(vectors)), early
         if self.space.invertible:
             return self._embedded(vectors), [{} for _ in names]
-        return self._embedded(vectors), self.packing.pack(names, vectors, None)
+        return self._embedded(vectors), self.packing.pack(names, vectors)
 
     def _embedded(self, vectors: Floats) -> Floats:
         assert self.space is not None

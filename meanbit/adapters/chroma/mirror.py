@@ -3,26 +3,66 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
+from meanbit.adapters.chroma.forms import Searchable
 from meanbit.adapters.chroma.names import NameTable
-from meanbit.core.checks import Codes, Floats, for_kernel
+from meanbit.core.checks import Floats, for_kernel
+from meanbit.core.exact import top_k
 from meanbit.core.space import Space
 
 
 class Shortlist(NamedTuple):
     names: list[str]
     estimates: Floats  # One for each place that was asked for.
+    strays: int  # How many more names follow those.
 
     def expected_misses(self, exact: Floats, bar: float) -> float:
         """Zero if the list was not filled. `exact` has the scores of `names`."""
         from meanbit.core.kernels.doubt import expected_misses
 
-        full = len(exact) == len(self.estimates)
-        return expected_misses(self.estimates, for_kernel(exact, np.float32), bar) if full else 0
+        if len(exact) != len(self.estimates) + self.strays:
+            return 0
+        coded = for_kernel(exact[: len(self.estimates)], np.float32)
+        return expected_misses(self.estimates, coded, bar)
+
+
+class _Strays:
+    """The few vectors that codes cannot place, kept whole and searched exactly."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self.vectors: dict[str, Floats] = {}
+        self._stacked: tuple[list[str], Floats] | None = None
+
+    def put(self, vectors: dict[str, Floats]) -> None:
+        self.vectors |= vectors
+        self._stacked = None
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in self.vectors.keys() & names if self.vectors else ():
+            del self.vectors[name]
+            self._stacked = None
+
+    def best(self, queries: Floats, k: int, among: Sequence[str] | None) -> list[list[str]]:
+        if not self.vectors:
+            return [[]] * len(queries)
+        if self._stacked is None:
+            self._stacked = list(self.vectors), np.stack(list(self.vectors.values()))
+        names, vectors = self._stacked
+        if among is not None:
+            allowed = self.vectors.keys() & among
+            kept = [name in allowed for name in names]
+            names, vectors = list(compress(names, kept)), vectors[kept]
+        if not names:
+            return [[]] * len(queries)
+        return [
+            [names[row] for row in rows] for rows in top_k(self._space.score(queries, vectors), k)
+        ]
 
 
 class Mirror:
@@ -33,65 +73,73 @@ class Mirror:
         from meanbit.core.index import Index
 
         self._index = Index(space, rescore=None)
-        self._names = NameTable()
+        self._names, self._strays = NameTable(), _Strays(space)
         self._probe = np.ones((1, space.dim), np.float32)
         self._guard = threading.Lock()
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._index) + len(self._strays.vectors)
 
     @property
     def bloated(self) -> bool:
         """Whether the names of deleted records outnumber the rest."""
         return len(self._names) > 2 * len(self._index) + 50_000
 
-    def holds(self, names: Sequence[str]) -> list[bool]:
+    def holds_any(self, names: Sequence[str]) -> bool:
         with self._guard:
             rows = self._names.rows(names)
-            held = rows >= 0
-            if held.any():
-                held[held] = self._index.contains(rows[held])
-            return list(held.tolist())
+            coded = (rows >= 0).any() and self._index.contains(rows[rows >= 0]).any()
+            return bool(coded) or not self._strays.vectors.keys().isdisjoint(names)
 
-    def put(self, names: Sequence[str], codes: Codes) -> None:
-        if not names:
-            return
+    def put(self, records: Searchable) -> None:
         with self._guard:
-            known = len(self._names)
-            rows = self._names.enter(names)
-            if (rows < known).any():
-                self._index.remove(rows[rows < known])
-            self._index.add_codes(codes, rows)
+            self._strays.remove(records.names)
+            if records.strays:
+                self._remove(list(records.strays))
+                self._strays.put(records.strays)
+            if records.names:
+                known = len(self._names)
+                rows = self._names.enter(records.names)
+                if (rows < known).any():
+                    self._index.remove(rows[rows < known])
+                self._index.add_codes(records.codes, rows)
 
     def remove(self, names: Sequence[str]) -> None:
         with self._guard:
-            rows = self._names.rows(names)
-            if (rows >= 0).any():
-                self._index.remove(rows[rows >= 0])
+            self._remove(names)
+
+    def _remove(self, names: Sequence[str]) -> None:
+        self._strays.remove(names)
+        rows = self._names.rows(names)
+        if (rows >= 0).any():
+            self._index.remove(rows[rows >= 0])
 
     def keep_only(self, names: Sequence[str]) -> None:
         with self._guard:
+            self._strays.remove(self._strays.vectors.keys() - names)
             gone = np.setdiff1d(self._index.ids, self._names.rows(names))
             if len(gone):
                 self._index.remove(gone)
 
     def tidy(self) -> None:
         """After loading: let the index sort its rows, and give the memory that took back."""
-        self.nearest(self._probe, 1, None)
+        self.nearest(self._probe, 1, 1, None)
         # glibc keeps freed pages, which here come to several times the size of the codes.
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
 
-    def nearest(self, queries: Floats, count: int, among: Sequence[str] | None) -> list[Shortlist]:
-        """For each query, up to `count` names, chosen by their codes."""
+    def nearest(
+        self, queries: Floats, k: int, count: int, among: Sequence[str] | None
+    ) -> list[Shortlist]:
+        """For each query, up to `count` names chosen by their codes, and the k best strays."""
         with self._guard:
             allow = None
             if among is not None:
                 rows = self._names.rows(among)
                 allow = rows[rows >= 0]
+            coded = self._index.shortlist(queries, count, allow=allow)
+            found = zip(*coded, self._strays.best(queries, k, among), strict=True)
             return [
-                Shortlist(self._names.names(rows[rows >= 0]), estimates)
-                for estimates, rows in zip(
-                    *self._index.shortlist(queries, count, allow=allow), strict=True
-                )
+                Shortlist(self._names.names(rows[rows >= 0]) + strays, estimates, len(strays))
+                for estimates, rows, strays in found
             ]

@@ -10,10 +10,10 @@ def test_packing_is_exact_and_within_quotas(dim):
     random, packing = np.random.default_rng(dim), Packing(dim)
     vectors = random.normal(size=(3, dim)).astype(np.float32)
     codes = random.integers(256, size=(3, -(-dim // 8)), dtype=np.uint8)
-    for given in (codes, None):
+    for given in ([code.tobytes() for code in codes], []):
         records = packing.pack("abc", vectors, given)
         np.testing.assert_array_equal(packing.vectors("abc", records).vectors, vectors)
-        assert packing.code("b", records[1]) == (b"" if given is None else codes[1].tobytes())
+        assert packing.code("b", records[1]) == (given[1] if given else b"")
         assert packing.vectors("bac", records).sound.tolist() == [False, False, True]
         assert all(len(value) <= 4096 for value in records[0].values())
 
@@ -22,7 +22,7 @@ def test_packing_is_exact_and_within_quotas(dim):
 def test_a_fuzzed_record_is_refused_or_gives_its_own_vector(dim):
     random, packing = np.random.default_rng(0), Packing(dim)
     vectors = random.normal(size=(2, dim)).astype(np.float32)
-    record, other = packing.pack("ab", vectors, np.ones((2, 5), np.uint8))
+    record, other = packing.pack("ab", vectors, [b"codes"] * 2)
     refused = 0
     for _ in range(600):
         key = random.choice(packing.keys)
@@ -38,7 +38,7 @@ def test_a_fuzzed_record_is_refused_or_gives_its_own_vector(dim):
 
 def test_unsealed_records_are_read_unless_their_pieces_are_mixed():
     packing, vectors = Packing(200), np.arange(400, dtype=np.float32).reshape(2, 200)
-    sealed = packing.pack("ab", vectors, None)
+    sealed = packing.pack("ab", vectors)
     old = [{key: text.partition(".")[0] for key, text in record.items()} for record in sealed]
     np.testing.assert_array_equal(packing.vectors("ab", old).vectors, vectors)
     mixed = [record | {key: old[1][key]} for record in (old[0], sealed[0]) for key in packing.keys]
