@@ -20,7 +20,7 @@ Kind = Literal["list", "number", "text", "opaque"]
 # Fewer numbers than this are more likely a record's prices and counts, or a hash.
 FEW_NUMBERS = 8
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
-_HEX = re.compile(r"(?:\\+x|0x|x')?([0-9a-f]+)'?", re.IGNORECASE)
+_HEX = re.compile(r"(?:\\+x|0x|x')?([0-9a-f]+)", re.IGNORECASE)
 _OPAQUE = re.compile(r"$|\\N$|NULL$|[\[{]|[\w+/\\]{40}|b['\"]")
 
 
@@ -47,10 +47,10 @@ def list_items(value: object) -> Sequence[Any] | None:
         return None if not value or isinstance(value[0], list | dict | tuple) else value
     if not isinstance(value, str):
         return _unpacked(value) if isinstance(value, bytes) else None
-    cell = value.strip().strip('"')
+    cell = value.strip().strip("\"'")
     bracketed = cell[:1] + cell[-1:] in ("[]", "{}", "()")
     if bracketed:
-        cell = _NUMPY_SCALAR.sub(r"\1", cell[1:-1])
+        cell = _NUMPY_SCALAR.sub(r"\1", cell[1:-1]).replace("'", "").replace('"', "")
     elif "." not in cell:
         return _unpacked(cell)
     elif number(cell) is not None:

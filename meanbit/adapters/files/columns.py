@@ -90,9 +90,11 @@ def _claim(name: str, kind: Kind) -> int:
     if kind == "number" or _NEVER_VECTORS.fullmatch(leaf):
         return 0
     if leaf in VECTOR_NAMES:
-        return 5 if "." in name else 6
-    if speaks_of_vectors(name, words=kind == "text"):
-        return 3 + (leaf == "values")
+        return 6 if "." in name else 7
+    if speaks_of_vectors(name, words=1) or (kind == "list" and speaks_of_vectors(name)):
+        return 4 + (leaf == "values")
+    if kind == "opaque" and speaks_of_vectors(name):
+        return 3
     return 1 + (leaf == "values") if kind == "list" else 0
 
 
@@ -186,6 +188,9 @@ def finished(table: VectorTable, layout: Columns) -> VectorTable:
     """The checks on a layout that need all of its values."""
     if table.ids is not None and not layout.surely_id and len(np.unique(table.ids)) < len(table):
         table = VectorTable(table.vectors)
+    ids = table.ids if layout.surely_id else None
+    if ids is not None and ids.dtype != np.int64 and (gaps := (ids == "") | (ids == "\\N")).any():
+        raise InputError(f"vector {gaps.argmax() + 1} has no id. Fill it in, or remove that row")
     if layout.named:
         return table
     way_out = "Call that column 'id' or remove it; or call the coordinates dim0, dim1, ..."

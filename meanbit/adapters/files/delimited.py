@@ -25,6 +25,10 @@ def _cell_value(cell: str) -> object:
     return cell if (value := number(cell)) is None else value
 
 
+def _names_vectors(cell: str) -> bool:
+    return re.fullmatch(r"[\w.]+", cell) is not None and columns.speaks_of_vectors(cell)
+
+
 def _numbers_in(cells: list[str]) -> int:
     """How many numbers a row holds. A list counts one short, so that real columns win a tie."""
     return sum(
@@ -33,7 +37,7 @@ def _numbers_in(cells: list[str]) -> int:
 
 
 def read_delimited(path: Path, column: str | None) -> VectorTable:
-    separator, head = text.find_separator(path, _numbers_in)
+    separator, head = text.find_separator(path, _numbers_in, _names_vectors)
     check_width(max(len(cells) for _, cells in head) // 2)  # leaves room for other columns
     header, data = _split_head(head)
     width = Counter(len(cells) for _, cells in data).most_common(1)[0][0]

@@ -116,14 +116,19 @@ def _looks_like_judgement(cells: list[str]) -> int:
 
 
 def _from_delimited(path: Path) -> Iterator[_Entry]:
-    separator, head = text.find_separator(path, _looks_like_judgement)
+    separator, head = text.find_separator(path, _looks_like_judgement, lambda n: plain(n) in _QUERY)
     header_line, header = next((row for row in head if _positions(row[1])), (0, []))
     positions = _positions(header)
     if positions is None:
         header_line, positions = _positions_without_header(head)
     query, document, grade = positions
     width = len(header) or 1 + (grade or 0)
-    for line, cells in text.rows(path, separator, _looks_like_judgement, width):
+
+    def whole(cells: list[str]) -> int:
+        fits = len(cells) == width
+        return 2 * (fits and (grade is None or text.number(cells[grade]) is not None))
+
+    for line, cells in text.rows(path, separator, whole, width):
         if line <= header_line or cells == header or not any(cells):
             continue
         if len(cells) <= max(query, document, grade or 0) or any(cells[width:]):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.files.columns import Columns, finished
+from meanbit.adapters.files.columns import Columns, find_id, finished
 from meanbit.adapters.files.records import entries, survey
 from meanbit.adapters.files.table import Array, Batch, VectorTable, batched, spool
 from meanbit.adapters.files.text import HEAD_ROWS
@@ -32,7 +32,8 @@ def read_parquet(path: Path, column: str | None) -> VectorTable:
     with open_parquet(path) as file:
         schema = file.schema_arrow
         # Not every time has a Python value, and none is a vector.
-        fields = {field.name: field.type for field in schema if not types.is_temporal(field.type)}
+        kept = (f for f in schema if not types.is_temporal(f.type) or find_id([f.name]) == 0)
+        fields = {field.name: field.type for field in kept}
         names, layout = survey(list(islice(_records(file, [*fields]), HEAD_ROWS)), column)
         items = [getattr(t := fields.get(names[i]), "value_type", t) for i in layout.vector]
         numeric = all(

@@ -70,8 +70,8 @@ def _records_in(document: dict[str, Any]) -> Any:
     return [{"index": label} | record for label, record in document.items()]
 
 
-def _all(kind: type, values: list[Any]) -> bool:
-    return all(isinstance(each, kind) for each in values)
+def _all(kind: type, values: object) -> bool:
+    return isinstance(values, list) and all(isinstance(each, kind) for each in values)
 
 
 def _vectors(values: list[Any]) -> bool:
@@ -83,7 +83,9 @@ def _vectors(values: list[Any]) -> bool:
 def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """A record's values by dotted name, which reaches the vector in an embedding API's reply."""
     items = value if isinstance(value, list) else []
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value.get("type") == "Buffer" and _all(int, value.get("data")):
+        yield name, bytes(value["data"])  # as Node.js writes bytes
+    elif isinstance(value, dict):
         for key, inner in value.items():
             yield from _fields(inner, f"{name}.{key}" if name else key)
     elif len(items) == 1 and (isinstance(items[0], dict) or _vectors(items)):
@@ -110,7 +112,9 @@ def survey(head: list[Any], column: str | None) -> tuple[list[str], Columns]:
         raise InputError("it is empty")
     seen = defaultdict[str, list[Any]](list)
     for name, value in chain.from_iterable(map(_fields, head)):
-        seen[name] += value[:1] if isinstance(value, _Several) else [value]
+        if isinstance(value, _Several):
+            value = value[0] if _vectors(value[:1]) else None
+        seen[name].append(value)
     kinds = {name: column_kind(values) for name, values in seen.items()}
     # A null in place of an object says less than the fields that other records have there.
     parents = {name[:i] for name in kinds for i, mark in enumerate(name) if mark == "."}

@@ -23,7 +23,7 @@ MAX_LINE_CHARACTERS = 1 << 24
 # In order of preference: a comma may be a decimal mark, and a space may be part of a text.
 _SEPARATORS = "\t;|, "
 # Rules and row counts, as database shells print them.
-_DECORATION = re.compile(r"[+|: ]*--[-+|: ,\t]*|\\\.|\(?\d+ rows?( \w+ed| in set.*)?[).]?|COPY \d+")
+_DECORATION = re.compile(r"[+|: ]*--[-+ ][-+|: ,]*|\\\.|\(?\d+ rows?( \w+ed| in set.*)?[).]?")
 _BARE_LIST = re.compile(
     r'(?<!["\w])(\[\[[-+\d.e, \[\]]*?\]\]|[\[{(] *-?[\d.][\w.+\-, ]{6,}+[\]})])(?!")'
 )
@@ -109,18 +109,23 @@ def rows(path: Path, separator: str, merit: Merit, width: int = 0) -> Iterator[R
         del ahead[:taken]
 
 
-def find_separator(path: Path, merit: Merit) -> tuple[str, list[Row]]:
-    """The separator under which the first rows make most sense, and those that are not empty."""
+def find_separator(path: Path, merit: Merit, known: Callable[[str], bool]) -> tuple[str, list[Row]]:
+    """The separator under which the first rows make most sense, and those that are not empty.
+
+    A header with a `known` name that fits the rows below it settles the matter.
+    """
     heads = {
         separator: list(islice((r for r in rows(path, separator, merit) if any(r[1])), HEAD_ROWS))
         for separator in _SEPARATORS
     }
 
-    def sense(separator: str) -> tuple[int, int]:
+    def sense(separator: str) -> tuple[bool, int]:
+        head = [cells[: 2 * MAX_DIM] for _, cells in heads[separator]]
         # Spaces also find the numbers inside a text, so they must find far more to win.
-        split = [len(cells) > 1 and separator != " " for _, cells in heads[separator]]
-        merits = [merit(cells[: 2 * MAX_DIM]) for _, cells in heads[separator]]
-        return sum(merits) * (1 + (2 * sum(split) > len(split))), sum(split)
+        split = [cells for cells in head if len(cells) > 1 and separator != " "]
+        splits = 2 * len(split) > len(head)
+        named = splits and len(set(map(len, split))) == 1 and any(map(known, split[0]))
+        return named, sum(map(merit, head)) * (1 + splits)
 
     best = max(heads, key=sense)
     if not heads[best]:

@@ -85,6 +85,7 @@ def test_a_quote_as_an_id(tmp_path):
         (f"a,x,{LISTS[0]}\nb,y,z,{LISTS[1]}\nc,x,{LISTS[2]}\n", "line 2 has 4 columns"),
         (f"a|x|{LISTS[0]}\nb|y\nz|{LISTS[1]}\nc|x|{LISTS[2]}\n", "line 2 has 2 columns"),
         ("id,t,n,d0,d1,x\na,t,5,.1,.2,\nb,t,u,5,.1,.2,\nc,t,5,.1,.2,\n", "line 3 has 7 columns"),
+        (f"id\tvec\n1\t{LISTS[0]}\n\\N\t{LISTS[1]}\n", "vector 2 has no id"),
         ("a,0.1;0.2;0.3\nb,0.4;0.5;0.6\nc,0.7;0.8;0.9\n", "one separator"),
         ("d0,d1\n.1,.2\n,\n.3,.4\n", "line 3 is empty"),
         (",\n.1,.2\n.3,.4\n.5,.6\n", "line 1 is empty"),
@@ -110,3 +111,9 @@ def test_a_dump_of_judgements_is_read_row_for_row(tmp_path):
     rows = "".join(f"q{i}\t{text}\td{i}\t1\n" for i, text in enumerate(QUOTES))
     (tmp_path / "q.tsv").write_text("qid\tnote\tdocid\trel\n" + rows + "(8 rows)\n")
     assert read_judgements(tmp_path / "q.tsv") == {f"q{i}": {f"d{i}": 1} for i in range(8)}
+
+
+def test_quotes_in_judgements_join_only_broken_lines(tmp_path):
+    (tmp_path / "q.csv").write_text('query,doc\n"open,d1\nat 12",d2\n"two\nlines",d3\n')
+    expected = {'"open': {"d1": 1}, 'at 12"': {"d2": 1}, "two\nlines": {"d3": 1}}
+    assert read_judgements(tmp_path / "q.csv") == expected

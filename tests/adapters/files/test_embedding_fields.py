@@ -45,6 +45,7 @@ def documents(embeddings, key="embedding"):
             "token_ids": [101, i, 102],
             "sha": f"{i:064x}",
             "embedding_model": "small",
+            "embedding_error": None,
             key: embedding,
         }
         for i, embedding in enumerate(embeddings)
@@ -66,6 +67,7 @@ DECODED = {
     "array": lambda row: "{" + ",".join(map(str, row)) + "}",
     "values": lambda row: {"values": row.tolist(), "statistics": {"tokens": 7, "norm": 1.5}},
     "wrapped": lambda row: {"$binary": {"base64": packed(row), "subType": "00"}},
+    "strings": lambda row: str([*map(str, row)]),
     "typed array": lambda row: dict(zip(map(str, range(len(row))), row.tolist(), strict=True)),
 }
 REFUSED = {
@@ -76,6 +78,9 @@ REFUSED = {
     "big-endian": lambda row: packed(row.astype(">f4")),
     "int8": lambda row: packed((row * 30).astype("i1")),
     "type name": lambda row: "System.Single[]",
+    "spaced integers": lambda row: " ".join(str(int(value * 30)) for value in row),
+    "semicolons": lambda row: ";".join(map(str, row)),
+    "typed items": lambda row: [{"$numberDouble": str(value)} for value in row],
     "tokens": lambda row: row.reshape(3, -1).tolist(),
     "sparse": lambda row: {"indices": [*range(len(row))], "values": row.tolist()},
     "shaped": lambda row: {"shape": [1, 24], "data": packed(row.astype("<f2"))},
@@ -120,6 +125,11 @@ def test_a_time_beside_unnamed_coordinates_is_refused(tmp_path):
     np.savetxt(tmp_path / "v.txt", np.column_stack([X, 1.7e9 + np.arange(len(X)) / 8]))
     with pytest.raises(InputError, match="number 25 of each vector"):
         read_vectors(tmp_path / "v.txt")
+
+
+def test_a_node_buffer_is_decoded(tmp_path):
+    buffers = ({"type": "Buffer", "data": [*row.tobytes()]} for row in X)
+    np.testing.assert_array_equal(read_vectors(save(tmp_path / "v.jsonl", documents(buffers))), X)
 
 
 def test_bytes_in_parquet_are_decoded(tmp_path):
