@@ -9,11 +9,11 @@ queries and a multiple of the usual effort, and is sent each query's best scores
 """
 
 import zlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from meanbit.core.checks import Floats
 from meanbit.core.sampling import sample_rows
@@ -36,11 +36,7 @@ _PROBES, _PROBES_A_ROUND = 192, 32
 _WIDE = 6  # This much more effort gives the answers, since an exact search would read every row.
 _STEP = 1.4
 _SLACK = 0.002
-
-
-def usual_misses(recall: float = 0.95) -> float:
-    """What probes tend to miss at this recall, for an effort that was stored without a measure."""
-    return 0.6 * (1 - recall)
+_USUAL_MISSES = 0.02  # Of probes, at a recall of 0.95. For an effort that was never measured.
 
 
 def foreseen_misses(space: Space, sample: Floats) -> Measurement[float]:
@@ -50,13 +46,13 @@ def foreseen_misses(space: Space, sample: Floats) -> Measurement[float]:
 
 
 def needed_effort(
-    space: Space, runs: list[Floats], foreseen: float, *, raised: bool, most: float
+    space: Space, runs: list[Floats], foreseen: float | None, *, raised: bool, most: float
 ) -> Measurement[float]:
     """How many times the usual effort these runs of rows need: from 1 to `most`.
 
     Only plain evidence raises a tuning for the first time. Once `raised`, it keeps up closely.
     """
-    scale = 1.0
+    scale, foreseen = 1.0, _USUAL_MISSES if foreseen is None else foreseen
     for run in runs:
         topic = _newest_topic(space, run)
         probes, handicap, allowed = pairs(space, topic, _PROBES), 1.0, 2.5 * foreseen
@@ -84,6 +80,14 @@ def measured(measurement: Measurement[T], search: Callable[[Floats, float], Floa
         return result
 
 
+def padded(scores: Sequence[ArrayLike], k: int) -> Floats:
+    """Lists of at most `k` scores, as a measurement takes them."""
+    matrix = np.full((len(scores), k), -np.inf, np.float32)
+    for row, found in zip(matrix, scores, strict=True):
+        row[: np.size(found)] = found
+    return matrix
+
+
 class _Topic(NamedTuple):
     mean: Floats
     since: int
@@ -96,14 +100,17 @@ class Watch:
     def __init__(self) -> None:
         self._written = 0
         self._topics: list[_Topic] = []
+        self._foreseen: float | None = None
 
     def due(self, count: int, last: Floats) -> bool:
         """After a write of `count` rows. Small ones are picked by a hash, as any process would."""
         self._written += count
         return zlib.crc32(last.tobytes()) % _ROWS_A_LOOK < count
 
-    def unfamiliar(self, space: Space, rows: Floats) -> list[Floats]:
-        """The runs of `rows` that are least like those given out lately."""
+    def unfamiliar(self, space: Space, rows: Floats, foreseen: float | None) -> list[Floats]:
+        """The runs of `rows` that are least like those given out lately, under this tuning."""
+        if foreseen != self._foreseen:
+            self._topics, self._foreseen = [], foreseen
         normal = usual_rows(space, rows[sample_rows(len(rows), MOST_ROWS)])
         runs = np.array_split(normal, max(1, len(normal) // RUN))
         means, now = np.array([run.mean(0) for run in runs]), self._written

@@ -105,13 +105,15 @@ class Rescored:
             usual, new = self.effort(old.k), self.tune(old.target, None, old.k)
             self.tuning = new and tuner.not_lowered(new, old, usual)
         tuning = self.tuning
-        if tuning and (runs := tuner.new_rows(self._watch, self._vectors, self._roster, written)):
+        if tuning and (
+            runs := tuner.new_rows(self._watch, self._vectors, self._roster, written, tuning)
+        ):
             usual = self.effort(tuning.k)
             self.tuning = tuner.raised(self.space, runs, tuning, usual, self._search, len(self))
 
     def take_tuning(self, other: "Rescored") -> None:
         """It may not have seen all of these rows."""
-        self.tuning, self._watch = other.tuning, Watch()
+        self.tuning = other.tuning
         self._keep_in_tune(self._roster.count)
 
     def reconstruct(self, ids: Ids) -> Floats:
@@ -200,7 +202,6 @@ class Rescored:
         misses = tuner.foreseen(self._vectors, live, k, Effort(count, share), self._search)
         self.release()
         self.tuning = Tuning(count, share, reached[0], recall, k, len(self), real, misses)
-        self._watch = Watch()
         return self.tuning
 
     def _effort_for(self, trial: Trial) -> tuple[int, float, float]:

@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.qdrant import companion
@@ -60,12 +59,11 @@ def _check(context: Context, name: str, ours: Ours, written: Floats) -> Flow[Non
     setup = yield from context.setup(name)
     if len(rows) < guard.FEWEST_ROWS:
         rows = yield from _rows(setup, ours, nearest(rows[-1].tolist()), guard.RUN)
-    if len(rows) < guard.FEWEST_ROWS or not (runs := watch.unfamiliar(ours.space, rows)):
+    entry, foreseen = ours.entry, ours.entry.foreseen_misses
+    if len(rows) < guard.FEWEST_ROWS or not (runs := watch.unfamiliar(ours.space, rows, foreseen)):
         return
-    entry = ours.entry
     if (yield call("count", name, exact=False)).count <= entry.candidates:
         return
-    foreseen = guard.usual_misses() if entry.foreseen_misses is None else entry.foreseen_misses
     most = _MOST_CANDIDATES * max(1, entry.k / 10) / entry.candidates
     needed = guard.needed_effort(ours.space, runs, foreseen, raised=bool(entry.raised), most=most)
     if (scale := (yield from _measured(setup, ours, needed))) > 1:
@@ -74,8 +72,8 @@ def _check(context: Context, name: str, ours: Ours, written: Floats) -> Flow[Non
 
 
 def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
-    """What passed under one tuning says nothing of the next. The longest unused watch goes."""
-    key = name, entry.fingerprint, entry.foreseen_misses
+    """Each keeps some rows, so the longest unused goes once there are many."""
+    key = name, entry.fingerprint
     watch = context.watches[key] = context.watches.pop(key, None) or guard.KeepingWatch()
     if len(context.watches) > _WATCHES:
         context.watches.pop(next(iter(context.watches.copy())), None)
@@ -117,13 +115,11 @@ def _scores(setup: Setup, ours: Ours, probes: Floats) -> Flow[Floats]:
     k, step = ours.entry.k, setup.limits.search_max_batchsize or _QUERIES_A_REQUEST
     blank = models.QueryRequest(using=ours.theirs, limit=k, with_payload=False)
     asked = [blank.model_copy(update={"query": nearest(each)}) for each in probes.tolist()]
-    is_distance = ours.space.metric == "euclid" and ours.space.scores == "original"
-    scores = np.full((len(probes), k), -np.inf, np.float32)
+    replies = []
     for start in range(0, len(asked), step):
-        replies = yield from _ask(setup, ours, asked[start : start + step])
-        for row, reply in zip(scores[start:], replies, strict=False):
-            row[: len(reply.points)] = [-p.score if is_distance else p.score for p in reply.points]
-    return scores
+        replies += yield from _ask(setup, ours, asked[start : start + step])
+    sign = -1 if ours.space.metric == "euclid" and ours.space.scores == "original" else 1
+    return guard.padded([[sign * hit.score for hit in reply.points] for reply in replies], k)
 
 
 def _rows(setup: Setup, ours: Ours, query: Any, count: int) -> Flow[Floats]:

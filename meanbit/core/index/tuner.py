@@ -38,7 +38,7 @@ def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
         state = replace(state, tuning=state.tuning and not_lowered(state.tuning, tuning, usual))
     state = replace(state, watch=copy(state.watch))  # Copies of the index share the old one.
     assert state.tuning is not None and state.vectors is not None
-    if not (runs := new_rows(state.watch, state.vectors, roster, written)):
+    if not (runs := new_rows(state.watch, state.vectors, roster, written, state.tuning)):
         return state
     state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
     search = partial(state.search, skip=roster.dead)
@@ -56,23 +56,25 @@ def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
     return replace(new, candidates=count, probed_share=share, raised=True)
 
 
-def new_rows(watch: guard.Watch, vectors: VectorFile, roster: Roster, written: int) -> list[Floats]:
+def new_rows(
+    watch: guard.Watch, vectors: VectorFile, roster: Roster, written: int, tuning: Tuning
+) -> list[Floats]:
     """The runs of the newest rows that the guard should measure after this write, if any."""
     if written < 1 or not watch.due(written, vectors.read(np.array([roster.count - 1]))):
         return []
     count = min(roster.count, max(written, guard.RUN))
     newest = roster.count - count + sample_rows(count, guard.MOST_ROWS)
-    return watch.unfamiliar(vectors.space, vectors.read(newest))
+    return watch.unfamiliar(vectors.space, vectors.read(newest), tuning.foreseen_misses)
 
 
 def raised(
     space: Space, runs: list[Floats], tuning: Tuning, usual: Effort, search: Search, rows: int
 ) -> Tuning:
     """The tuning, with as much more effort as the guard asks for."""
-    foreseen = tuning.foreseen_misses
-    foreseen = guard.usual_misses(tuning.target) if foreseen is None else foreseen
     most = max(rows / usual.candidates, 1 / usual.share)
-    needed = guard.needed_effort(space, runs, foreseen, raised=tuning.raised, most=most)
+    needed = guard.needed_effort(
+        space, runs, tuning.foreseen_misses, raised=tuning.raised, most=most
+    )
     if (scale := _measured(needed, tuning.k, usual, search)) == 1:
         return tuning
     more = tuning.effort.scaled(scale)
@@ -144,4 +146,4 @@ def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> 
     vectors.release()
     real = queries is not None
     tuning = Tuning(best.candidates, best.share, measured, recall, k, rows, real, misses)
-    return replace(state, tuning=tuning, watch=guard.Watch(), tuning_queries=queries)
+    return replace(state, tuning=tuning, tuning_queries=queries)
