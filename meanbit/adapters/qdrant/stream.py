@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.qdrant import companion, fill, upgrade
@@ -12,38 +11,42 @@ from meanbit.adapters.qdrant.points import stored_matrix
 from meanbit.adapters.qdrant.record import Entry, Record
 from meanbit.adapters.qdrant.setup import Context, Ours, Setup
 from meanbit.core.checks import Floats
+from meanbit.core.freezing import FreezeSchedule
 from meanbit.core.pending import PendingSpace
+from meanbit.core.sampling import Reservoir
 
 _log = logging.getLogger("meanbit")
-# Each try reads every vector, so tries are spaced out to keep their total cost linear.
-_GROWTH = 1.25
 
 
-def freeze_if_ready(context: Context, setup: Setup) -> Flow[None]:
+def freeze_if_ready(context: Context, setup: Setup, written: Floats) -> Flow[None]:
     """Called after a write that has succeeded, which a failure here must not call into doubt."""
     assert setup.pending is not None and setup.record is not None and setup.record.stream
-    stream = setup.record.stream
+    stream, first = setup.record.stream, FreezeSchedule(setup.pending).next_attempt(0)
     try:
         count = (yield call("count", setup.name)).count
-        last = context.freeze_tried_at.get(stream, 0)
-        due = count >= last * _GROWTH or last < setup.pending.max_rows <= count
-        if count >= setup.pending.min_rows and due:
-            context.freeze_tried_at[stream] = count
-            yield from _freeze(context, setup.name)
+        if count >= context.next_freeze_attempt.get(stream, first):
+            context.next_freeze_attempt[stream] = count + count // 4  # Stands if this one fails.
+            yield from _freeze(context, setup.name, count, written)
     except Exception as error:
         _log.warning("could not freeze %r, and will try again as it grows: %s", setup.name, error)
 
 
-def _freeze(context: Context, alias: str) -> Flow[None]:
+def _freeze(context: Context, alias: str, count: int, written: Floats) -> Flow[None]:
     name = yield from companion.real_name(alias)
     setup = yield from context.setup(name, fresh=True)
-    if setup.pending is None or setup.record is None:
+    if setup.pending is None or setup.record is None or setup.record.stream is None:
         context.forget()
         return
-    claim = f"frozen/{setup.record.stream}"
-    if not (yield from companion.read(name, [claim])):
-        stored = yield from _stored(name, setup.theirs, setup.pending)
-        if not len(stored) or not setup.pending.ready(stored):
+    stream = setup.record.stream
+    claim, marks = f"frozen/{stream}", f"marks/{stream}"
+    if claim not in (noted := (yield from companion.read(name, [claim, marks]))):
+        schedule, ready = FreezeSchedule(setup.pending, noted.get(marks)), False
+        if count >= schedule.next_attempt(count):
+            stored = yield from _stored(name, setup.theirs, setup.pending)
+            if not (ready := schedule.attempt(count, stored, written)):
+                yield from companion.write(name, {marks: schedule.to_json()})
+        if not ready:
+            context.next_freeze_attempt[stream] = schedule.next_attempt(count)
             return
         proposed = setup.pending.fit(stored)
         yield from companion.save_space(name, proposed)
@@ -60,6 +63,7 @@ def _freeze(context: Context, alias: str) -> Flow[None]:
         yield from companion.save_record(name, Record(vector=setup.theirs, active=ours.entry))
         if ours.entry.quantization != "none":
             yield from upgrade.place(name, setup.theirs)
+    yield from companion.delete(name, [marks])
     context.forget()
 
 
@@ -68,14 +72,13 @@ def _still_pending(context: Context, name: str) -> Flow[bool]:
 
 
 def _stored(name: str, theirs: str, pending: PendingSpace) -> Flow[Floats]:
-    pages = [np.empty((0, pending.dim), np.float32)]
+    sample = Reservoir(pending.max_rows)
 
-    def keep(points: list[Any]) -> Flow[bool]:
+    def keep(points: list[Any]) -> Flow[None]:
         yield from ()
         rows, _ = stored_matrix(points, theirs, pending.dim)
-        pages.append(rows[rows.any(axis=1)])
-        return sum(map(len, pages)) >= pending.max_rows
+        sample.add(rows[rows.any(axis=1)])
 
     only = models.Filter(must=[models.HasVectorCondition(has_vector=theirs)])
     yield from fill.walk(name, [theirs], keep, only)
-    return np.concatenate(pages)
+    return sample.rows

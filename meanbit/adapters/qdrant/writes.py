@@ -3,17 +3,19 @@
 import itertools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant import admin, fill
+from meanbit.adapters.qdrant import admin, fill, guard
 from meanbit.adapters.qdrant import points as shapes
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.schema import as_model
 from meanbit.adapters.qdrant.setup import Context, Setup
 from meanbit.adapters.qdrant.stream import freeze_if_ready
+from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
 
 Arguments = dict[str, Any]
@@ -22,16 +24,28 @@ CHUNK = 2048
 _PARALLEL_CHUNK = 32_768
 
 
+@dataclass
+class _Attempt:
+    """One try at a write, and the user's vectors that it has carried."""
+
+    context: Context
+    setup: Setup
+    carried: list[Floats] = field(default_factory=list)
+
+    def attach(self, structs: Sequence[Any], first: int = 0) -> Flow[Iterator[dict[str, Any]]]:
+        return shapes.attach(self.context, self.setup, structs, first, self.carried)
+
+
 def upsert(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(setup: Setup) -> Flow[Arguments]:
-        return {"points": (yield from _upserted(context, setup, arguments["points"]))}
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        return {"points": (yield from _upserted(attempt, arguments["points"]))}
 
     return _write(context, "upsert", name, arguments, rewrite)
 
 
 def update_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(setup: Setup) -> Flow[Arguments]:
-        points = yield from _listed(context, setup, models.PointVectors, arguments["points"])
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        points = yield from _listed(attempt, models.PointVectors, arguments["points"])
         return {"points": list(points)}
 
     # Unlike an upsert, this would leave a vector of ours that we have not heard of in place.
@@ -39,9 +53,9 @@ def update_vectors(context: Context, name: str, arguments: Arguments) -> Flow[An
 
 
 def delete_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(setup: Setup) -> Flow[Arguments]:
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
         yield from ()
-        return {"vectors": _with_ours(setup, arguments["vectors"])}
+        return {"vectors": _with_ours(attempt.setup, arguments["vectors"])}
 
     return _write(context, "delete_vectors", name, arguments, rewrite, fresh=True)
 
@@ -49,10 +63,10 @@ def delete_vectors(context: Context, name: str, arguments: Arguments) -> Flow[An
 def batch_update_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
     operations = list(arguments["update_operations"])
 
-    def rewrite(setup: Setup) -> Flow[Arguments]:
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
         rewritten = []
         for operation in operations:
-            rewritten.append((yield from _operation(context, setup, operation)))
+            rewritten.append((yield from _operation(attempt, operation)))
         return {"update_operations": rewritten}
 
     arguments = {**arguments, "update_operations": operations}
@@ -96,12 +110,13 @@ def _write(
     method: str,
     name: str,
     arguments: Arguments,
-    rewrite: Callable[[Setup], Flow[Arguments]],
+    rewrite: Callable[[_Attempt], Flow[Arguments]],
     *,
     fresh: bool = False,
 ) -> Flow[Any]:
-    def job(setup: Setup) -> Flow[Any]:
-        changes = (yield from rewrite(setup)) if setup.written or setup.pending else {}
+    def job(setup: Setup) -> Flow[tuple[Any, _Attempt]]:
+        attempt = _Attempt(context, setup)
+        changes = (yield from rewrite(attempt)) if setup.written or setup.pending else {}
         if setup.written:
             # The server acknowledges an unawaited write before it looks at the vectors' names,
             # so one made under a replaced Space would be lost in silence.
@@ -109,11 +124,16 @@ def _write(
         reply = yield call(method, name, **{**arguments, **changes})
         if setup.written:
             yield from fill.drop_outdated(setup, method, arguments | changes)
-        if setup.pending:
-            yield from freeze_if_ready(context, setup)
-        return reply
+        return reply, attempt
 
-    return context.write(name, job, fresh=fresh)
+    reply, done = yield from context.write(name, job, fresh=fresh)
+    if done.carried:
+        written = np.concatenate(done.carried)
+        if done.setup.pending:
+            yield from freeze_if_ready(context, done.setup, written)
+        else:
+            yield from guard.after_write(context, name, written)
+    return reply
 
 
 def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Flow[None]:
@@ -123,11 +143,9 @@ def _upload(context: Context, name: str, points: Iterable[Any], options: Argumen
     for number, chunk in enumerate(_chunks(points, size)):
 
         def rewrite(
-            setup: Setup, chunk: Any = chunk, first: int = number * size
+            attempt: _Attempt, chunk: Any = chunk, first: int = number * size
         ) -> Flow[Arguments]:
-            return {
-                "points": (yield from _listed(context, setup, models.PointStruct, chunk, first))
-            }
+            return {"points": (yield from _listed(attempt, models.PointStruct, chunk, first))}
 
         yield from _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
 
@@ -171,10 +189,10 @@ def _as_points(rows: Iterable[Any], ids: Iterator[Any], payloads: Iterator[Any])
 
 
 def _listed(
-    context: Context, setup: Setup, kind: Any, points: Iterable[Any], first: int = 0
+    attempt: _Attempt, kind: Any, points: Iterable[Any], first: int = 0
 ) -> Flow[Iterator[Any]]:
     given = [as_model(kind, point) for point in points]
-    vectors = yield from shapes.attach(context, setup, [point.vector for point in given], first)
+    vectors = yield from attempt.attach([point.vector for point in given], first)
     blank = kind(id=0, vector={})
     kept = [name for name in kind.model_fields if name != "vector"]
     return (
@@ -183,10 +201,10 @@ def _listed(
     )
 
 
-def _upserted(context: Context, setup: Setup, points: Any) -> Flow[list[Any]]:
+def _upserted(attempt: _Attempt, points: Any) -> Flow[list[Any]]:
     if isinstance(points, models.Batch | dict):
         points = shapes.of_batch(as_model(models.Batch, points))
-    return list((yield from _listed(context, setup, models.PointStruct, points)))
+    return list((yield from _listed(attempt, models.PointStruct, points)))
 
 
 def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
@@ -194,22 +212,22 @@ def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
     return listed + [ours.name for ours in setup.written if setup.theirs in listed]
 
 
-def _operation(context: Context, setup: Setup, operation: Any) -> Flow[Any]:
+def _operation(attempt: _Attempt, operation: Any) -> Flow[Any]:
     if isinstance(operation, dict):
         operation = models.UpdateOperations(operations=[operation]).operations[0]  # type: ignore[list-item]
     if isinstance(operation, models.UpsertOperation):
         rest = dict(vars(operation.upsert))
         given = rest.pop("batch" if "batch" in rest else "points")
-        listed = models.PointsList(points=(yield from _upserted(context, setup, given)), **rest)
+        listed = models.PointsList(points=(yield from _upserted(attempt, given)), **rest)
         return operation.model_copy(update={"upsert": listed})
     value: list[Any]
     if isinstance(operation, models.UpdateVectorsOperation):
         part, field = "update_vectors", "points"
         points = operation.update_vectors.points
-        value = list((yield from _listed(context, setup, models.PointVectors, points)))
+        value = list((yield from _listed(attempt, models.PointVectors, points)))
     elif isinstance(operation, models.DeleteVectorsOperation):
         part, field = "delete_vectors", "vector"
-        value = _with_ours(setup, operation.delete_vectors.vector)
+        value = _with_ours(attempt.setup, operation.delete_vectors.vector)
     else:
         return as_model(models.UpsertOperation, operation)
     inner = getattr(operation, part).model_copy(update={field: value})
