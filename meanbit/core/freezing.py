@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Each attempt reads every row, so attempts are spaced out to keep their total cost linear.
 _GROWTH = 1.25
 _MARKS = 5
+_MOST_COLUMNS = 2048  # So that the marks fit in one note of any store.
 
 
 class _Mark(NamedTuple):
@@ -31,10 +32,11 @@ class FreezeSchedule:
     """
 
     def __init__(self, plan: "PendingSpace", stored: str | None = None) -> None:
-        self._plan = plan
+        self._plan, self._stride = plan, -(-plan.dim // _MOST_COLUMNS)
+        width = -(-plan.dim // self._stride)
         with storage.parsing("stream"):
             self._marks = [
-                _Mark(int(rows), np.frombuffer(base64.b64decode(mean), "<f4").reshape(plan.dim))
+                _Mark(int(rows), np.frombuffer(base64.b64decode(mean), "<f4").reshape(width))
                 for rows, mean in json.loads(stored or "[]")
             ]
 
@@ -75,4 +77,4 @@ class FreezeSchedule:
         return bool(((mean - then.mean) ** 2).sum() <= spread * (chance + tolerance))
 
     def _normal(self, rows: Floats) -> Floats:
-        return normalised(rows, self._plan.metric, self._plan.scores, None)
+        return normalised(rows, self._plan.metric, self._plan.scores, None)[:, :: self._stride]
