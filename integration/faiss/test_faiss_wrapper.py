@@ -178,6 +178,23 @@ def test_wrapped_centred_floats_are_tuned(build, vectors, cone, factory):
     assert recall(top_k(index.space.score(asked, vectors), 10), index.search(asked, 10)[1]) >= 0.95
 
 
+def test_centred_floats_keep_their_recall_as_they_grow(fitted, cone, tmp_path):
+    index, rows = (
+        wrap(faiss.index_factory(32, "HNSW4", IP), fitted("centred", "dot", None)),
+        cone(3000, 32),
+    )
+    index.add(rows[:100])
+    index.tune(0.95, cone(200, 32, 4))
+    first, asked = index.engine.effort, cone(100, 32, 5)
+    for part in np.array_split(rows[100:], 15):
+        write_index(index, tmp_path / "index")
+        index = read_index(tmp_path / "index")
+        index.add(part)
+    truth = top_k(index.space.score(asked, rows), 10)
+    assert recall(truth, index.search(asked, 10, candidates=first)[1]) < 0.9
+    assert recall(truth, index.search(asked, 10)[1]) >= 0.94
+
+
 @pytest.mark.parametrize("kind", [None, "binary-flat"])
 @pytest.mark.parametrize("rescore", ["float32", "int8"])
 def test_zero_vectors_score_as_in_the_plain_index(vectors, kind, rescore):

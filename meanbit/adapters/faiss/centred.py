@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import faiss
 import numpy as np
@@ -38,6 +38,15 @@ _STATE, _NEXT_STATE = "state", "state.next"
 _BOOKKEEPING_BYTES = 160  # a row, roughly: its id and lengths, in two hash tables
 _CORES = (faiss.IndexFlat, faiss.IndexHNSWFlat, faiss.IndexIVFFlat)
 _HASH_WEIGHTS = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, 33, dtype=np.uint64)
+
+
+class _Goal(NamedTuple):
+    """What `tune` was asked for, and how many more rows may be written before it runs again."""
+
+    recall: float
+    queries: Floats | None
+    k: int
+    writes_left: int
 
 
 def fits_one_file(space: Space) -> bool:
@@ -79,6 +88,7 @@ class CentredFloats:
         """`core` is empty, and trained if it needs to be."""
         self.space = space
         self.attachment = b""
+        self._goal: _Goal | None = None
         self._owner: Any = None  # a loaded index frees its core when it goes
         self._lengths: dict[int, int] = {}  # by key: two float32 lengths, viewed as one int64
         self._hold(core, np.empty(0, np.int64))
@@ -127,6 +137,10 @@ class CentredFloats:
         for part in chunks(len(vectors), self.space.dim):
             self._index.add_with_ids(self.space.prepare(vectors[part]), ids[part])
             self._note(ids[part], self.space.lengths(vectors[part]))
+        if (goal := self._goal) is not None:
+            self._goal = goal._replace(writes_left=goal.writes_left - len(ids))
+            if self._goal.writes_left <= 0:
+                self.tune(goal.recall, goal.queries, goal.k)
 
     def _note(self, ids: Ids, lengths: Floats) -> None:
         pairs = np.ascontiguousarray(lengths, np.float32).view(np.int64).ravel()
@@ -226,8 +240,15 @@ class CentredFloats:
             efforts = np.unique(np.geomspace(least, max(least, most), 24).round().astype(int))
             least, measured = smallest_setting(efforts.tolist(), recalls, trial.target)
             reached.append(measured)
-        self.effort = least
+        self.effort, self._goal = least, _Goal(recall, asked, k, max(256, len(keys) // 4))
         return Tuning(max(k, least), 1.0, reached[0], recall, k, len(keys), asked is not None)
+
+    def take_tuning(self, other: "CentredFloats") -> None:
+        """It may not have seen all of these rows."""
+        if other.effort is not None:
+            self.effort = other.effort
+        if (goal := other._goal) is not None and len(self):
+            self.tune(goal.recall, goal.queries, goal.k)
 
     def relabel(self, new_ids: Callable[[Ids], Ids]) -> None:
         """Change every key, keeping their order."""
@@ -260,13 +281,17 @@ class CentredFloats:
             _hashes(self._index.reconstruct_batch(keys[part]))
             for part in chunks(len(keys), self.space.dim)
         ]
-        arrays: storage.Arrays = {
+        arrays: dict[str, Any] = {
             "space": np.frombuffer(self.space.to_bytes(), np.uint8),
             "attachment": np.frombuffer(attachment, np.uint8),
             "ids": keys,
             "hashes": np.concatenate([np.empty(0, np.uint64), *hashes]),
             "lengths": self._lengths_of(keys),
         }
+        if (goal := self._goal) is not None:
+            arrays["goal"] = np.array([goal.recall, goal.k, max(0, goal.writes_left)], np.float64)
+            if goal.queries is not None:
+                arrays["tuning_queries"] = goal.queries
         # Until the rename, a reader finds both states and takes the one that fits the file.
         side = side_folder(path)
         side.mkdir(parents=True, exist_ok=True)
@@ -321,7 +346,7 @@ class CentredFloats:
         space, arrays = (fitting or states)[0]
         engine = cls(space, faiss.IndexFlat(space.dim))
         engine.attachment = arrays["attachment"].tobytes()
-        engine._owner = outer
+        engine._owner, engine._goal = outer, _read_goal(space, arrays)
         engine._hold(contents.core, ids)
         if fitting:
             engine._note(arrays["ids"], arrays["lengths"])
@@ -334,6 +359,15 @@ class CentredFloats:
                 lengths[place] = known.get(row_hash, lengths[place])
             engine._note(ids[rows], lengths)
         return engine
+
+
+def _read_goal(space: Space, arrays: storage.Arrays) -> _Goal | None:
+    if "goal" not in arrays:
+        return None
+    with storage.parsing(_KIND):
+        recall, k, writes_left = storage.take(arrays, "goal", np.float64, 3).tolist()
+        queries = trial_queries(space, arrays.get("tuning_queries"))
+        return _Goal(check_recall(recall), queries, check_k(int(k)), int(writes_left))
 
 
 def _read_states(path: Path) -> list[tuple[Space, storage.Arrays]]:

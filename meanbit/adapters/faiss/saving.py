@@ -56,9 +56,7 @@ def is_stale(index: UpgradedIndex, path: Path) -> bool:
 
 
 def _take_tuning(engine: Any, saved: Any) -> None:
-    if isinstance(engine, centred.CentredFloats):
-        engine.effort = saved.effort
-    elif isinstance(saved, Index | rescored.Rescored) and type(saved) is type(engine):
+    if type(saved) is type(engine) and not isinstance(engine, warming.Warming):
         engine.take_tuning(saved)
 
 
