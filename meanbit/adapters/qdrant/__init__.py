@@ -94,7 +94,8 @@ def repair(client: Any, collection_name: str | None = None, *, everything: bool 
     With `everything`, read every point, which also finds an unwrapped `update_vectors`.
     """
     with _opened(client, collection_name) as (raw, name):
-        return run(raw, recovery.repair(name, everything=everything))
+        context = Context(local_mode=is_local_mode(unwrap(client)))
+        return run(raw, recovery.repair(context, name, everything=everything))
 
 
 def rebuild(

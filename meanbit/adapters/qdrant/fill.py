@@ -116,8 +116,16 @@ def walk(
             return
 
 
-def fill(name: str, ours: Ours, only: models.Filter | None = None) -> Flow[int]:
-    """Put our vector right on the points that match, and return how many needed it."""
+def fill(
+    name: str,
+    ours: Ours,
+    only: models.Filter | None = None,
+    then: Callable[[Floats], Flow[None]] | None = None,
+) -> Flow[int]:
+    """Put our vector right on the points that match, and return how many needed it.
+
+    `then` is given the user's vectors of each group that was encoded.
+    """
     vectors = [ours.theirs, ours.name]
     mended = set()
 
@@ -128,7 +136,10 @@ def fill(name: str, ours: Ours, only: models.Filter | None = None) -> Flow[int]:
             if not len(rows):
                 return
             ids, keys = [points[row].id for row in rows], [points[row].shard_key for row in rows]
-            yield from put(name, ours, ids, keys, *ours.expected(originals[rows], present[rows]))
+            encoded, wanted = ours.expected(originals[rows], present[rows])
+            yield from put(name, ours, ids, keys, encoded, wanted)
+            if then is not None:
+                yield from then(originals[rows[wanted]])
             mended.update(ids)
             # A live write may have landed between our read and our write.
             points = yield call("retrieve", name, ids=ids, with_payload=False, with_vectors=vectors)

@@ -2,11 +2,12 @@
 
 import contextlib
 import json
+from functools import partial
 from typing import Any
 
 from qdrant_client import models
 
-from meanbit.adapters.qdrant import companion, fill, schema, upgrade
+from meanbit.adapters.qdrant import companion, fill, guard, schema, upgrade
 from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.points import stored_matrix
 from meanbit.adapters.qdrant.record import KEY, VERSION, Entry, Record, fingerprint_in
@@ -18,10 +19,10 @@ from meanbit.core.sampling import Reservoir
 from meanbit.core.space import Space
 
 
-def repair(name: str, *, everything: bool) -> Flow[int]:
-    mended = 0
-    for ours in (yield from Context().setup(name)).written:
-        mended += yield from fill.fill(name, ours, None if everything else ours.lacking)
+def repair(context: Context, name: str, *, everything: bool) -> Flow[int]:
+    mended, check = 0, partial(guard.after_write, context, name)
+    for ours in (yield from context.setup(name)).written:
+        mended += yield from fill.fill(name, ours, None if everything else ours.lacking, check)
     return mended
 
 
