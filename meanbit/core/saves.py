@@ -74,7 +74,6 @@ class Saves:
         take_tuning: Callable[[], None],
         *,
         changed: bool = False,
-        overwrite: bool = False,
     ) -> None:
         """Call `write` in turn, after `take_tuning` if only another saver has tuned meanwhile.
 
@@ -82,13 +81,13 @@ class Saves:
         """
         place.home.mkdir(parents=True, exist_ok=True)
         with FileLock(place.home / _LOCK):
-            if (stale := self.is_stale(place)) and not overwrite:
+            if self.is_stale(place):
                 raise InputError(
                     f"{place.path} has changed since this index was read from it, and saving would "
                     "undo that. Read it again and repeat your changes, or save under another path"
                 )
             before = place.version()
-            seen = self._seen.get(place.path) if before and not stale else None
+            seen = self._seen.get(place.path) if before else None
             if seen and before != seen.version and not seen.tuned_since:
                 take_tuning()
             # Other threads may write meanwhile, so this is a lower bound on what is saved.

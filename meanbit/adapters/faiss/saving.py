@@ -138,9 +138,7 @@ def write_index(index: UpgradedIndex, path: StrPath) -> None:
     save(index, path)
 
 
-def save(
-    index: UpgradedIndex, path: StrPath, *, documents: bool = False, overwrite: bool = False
-) -> None:
+def save(index: UpgradedIndex, path: StrPath, *, documents: bool = False) -> None:
     """`documents` are saved with it, and may have changed even if no vector has."""
     if not isinstance(index, UpgradedIndex):
         raise InputError(f"a {type(index).__name__} is not upgraded. Use faiss.write_index")
@@ -158,7 +156,6 @@ def save(
             lambda: _edits(index),
             lambda: _take_tuning(index.engine, read_index(place).engine),
             changed=documents,
-            overwrite=overwrite,
         )
 
 

@@ -243,6 +243,9 @@ class FileStore(Store):
             "The source and the target stay as they are."
         ]
 
+    def discarded(self, move: Move) -> None:
+        documents.accept_source(Path(move.source), Path(move.to))
+
     def restore_point(self, move: Move) -> Collection:
         source = self.reopen(move.source, move.vector)
         if move.restored is None:
