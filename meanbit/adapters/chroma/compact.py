@@ -9,6 +9,7 @@ import numpy as np
 from meanbit.adapters.chroma.companion import Companion, Origin, Tuning
 from meanbit.adapters.chroma.follower import Follower
 from meanbit.adapters.chroma.forms import CompactForm
+from meanbit.adapters.chroma.guard import Guard
 from meanbit.adapters.chroma.link import Reply, Table, only, slices
 from meanbit.adapters.chroma.mirror import Shortlist
 from meanbit.adapters.chroma.upgraded import Upgraded, to_distances
@@ -36,6 +37,7 @@ class Compact(Upgraded):
     ) -> None:
         super().__init__(table, companion, origin, plan)
         self.follower = Follower(table, companion, self.form)
+        self._guard = Guard(self)
 
     def _form(self, space: Space | None) -> CompactForm:
         return CompactForm(self.plan.dim, space)
@@ -49,6 +51,9 @@ class Compact(Upgraded):
 
     async def _store(self, method: str, vectors: Floats, columns: dict[str, Any]) -> None:
         await self.send(method, await self.link.compute(self.stored, vectors, columns))
+
+    async def guard_recall(self, written: Floats) -> None:
+        await self._guard.after_write(written)
 
     async def delete(self, ids: Sequence[str] | None, limit: int | None, **filters: Any) -> int:
         return await self.follower.delete(ids, limit, **filters)
@@ -64,7 +69,8 @@ class Compact(Upgraded):
         return max(k, min(count, MAX_K))
 
     async def set_candidates(self, candidates: int, k: int) -> None:
-        tuning = Tuning(candidates, k, max(1, await self.table.count()))
+        rows = max(1, await self.table.count())
+        tuning = await self._guard.calibrated(Tuning(candidates, k, rows))
         await self.companion.set_tuning(tuning)
         self.follower.tuning = tuning
 

@@ -41,6 +41,10 @@ class Tuning(NamedTuple):
     candidates: int
     k: int
     rows: int
+    foreseen_misses: float | None = None
+    """What the guard's probes missed then."""
+    raised: bool = False
+    """Whether new records have since needed more candidates."""
 
 
 class Companion(Notes):
@@ -97,9 +101,16 @@ class Companion(Notes):
         return space
 
     async def tuning(self) -> Tuning | None:
-        numbers = (await self.read(["tuning"])).get("tuning", "").split(":")
-        sound = len(numbers) == 3 and all(re.fullmatch(r"[1-9]\d{0,11}", n) for n in numbers)
-        return Tuning(*map(int, numbers)) if sound else None
+        noted = await self.read(["tuning", "guard"])
+        numbers = noted.get("tuning", "").split(":")
+        if len(numbers) != 3 or not all(re.fullmatch(r"[1-9]\d{0,11}", n) for n in numbers):
+            return None
+        found = re.fullmatch(r"([01]\.\d+)?(:raised)?", noted.get("guard", ""))
+        misses, raised = found.groups() if found else (None, None)
+        candidates, k, rows = map(int, numbers)
+        return Tuning(candidates, k, rows, float(misses) if misses else None, bool(raised))
 
     async def set_tuning(self, tuning: Tuning) -> None:
-        await self.write({"tuning": ":".join(map(str, tuning))})
+        misses = "" if tuning.foreseen_misses is None else f"{tuning.foreseen_misses:.6f}"
+        guard = misses + ":raised" * tuning.raised
+        await self.write({"tuning": ":".join(map(str, tuning[:3])), "guard": guard})

@@ -28,7 +28,7 @@ def _landed(stamps: list[str], reply: Reply) -> int:
 class Follower:
     """Writes go to Chroma first and to the mirror after, under one lock, so both see one order.
 
-    The mirror is built on the first search: a process that only writes never pays for it.
+    The mirror is built on the first search, a user's or the guard's.
     """
 
     def __init__(self, table: Table, companion: Companion, form: CompactForm) -> None:

@@ -13,6 +13,7 @@ from meanbit.adapters.chroma.link import Reply, Table, only, rows_of, slices
 from meanbit.adapters.chroma.settings import MARK, PENDING, marked
 from meanbit.core.checks import Floats, Metric, check_k
 from meanbit.core.errors import InputError, SpaceError
+from meanbit.core.freezing import FreezeSchedule
 from meanbit.core.pending import PendingSpace
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
@@ -58,6 +59,10 @@ class Upgraded(ABC):
     ) -> Reply:
         """Chroma's reply, with our keys still in it but the originals as its embeddings."""
 
+    async def guard_recall(self, written: Floats) -> None:
+        """Raise a tuned effort if these new vectors need it. Chroma's own graph has none."""
+        return
+
     async def _adopt(self, space: Space) -> None:
         """Begin to use the Space that a stream was frozen in."""
         self.plan, self.form = space, self._form(space)
@@ -74,10 +79,12 @@ class Upgraded(ABC):
             await self._store(method, vectors[part], rows_of(columns, part))
         if self.space is None:
             try:
-                await self.freeze(when_ready=True)
+                await self._freeze_if_ready(vectors)
             except InputError as error:
                 # The write itself has landed, and the stream stays searchable.
                 _log.warning("cannot fit the stream's Space yet: %s", error)
+        else:
+            await self.guard_recall(vectors)
         return vectors
 
     async def batch_rows(self) -> int:
@@ -141,29 +148,38 @@ class Upgraded(ABC):
             await self._adopt(space)
             await self._mark(space)
 
-    async def freeze(self, *, when_ready: bool = False) -> None:
+    async def freeze(self) -> None:
         """Fit a stream's Space on what it has stored. Of racing writers, one's Space is kept."""
         await self.notice_freeze()
-        plan = self.plan
-        if isinstance(plan, Space):
+        if isinstance(plan := self.plan, PendingSpace):
+            await self._fit(plan, await self._sample(plan))
+
+    async def _freeze_if_ready(self, written: Floats) -> None:
+        plan, count = self.plan, await self.table.count()
+        if isinstance(plan, Space) or count < self._next_try:
             return
-        if when_ready:
-            count = await self.table.count()
-            if count < max(plan.min_rows, self._next_try):
+        self._next_try = count + count // 4  # Stands if this attempt fails.
+        schedule = FreezeSchedule(plan, (await self.companion.read(["marks"])).get("marks"))
+        if count >= schedule.next_attempt(count):
+            sample = await self._sample(plan)
+            if await self.link.compute(schedule.attempt, count, sample, written):
+                await self._fit(plan, sample)
                 return
-            # Each try reads every vector, so tries grow apart.
-            later = count + count // 4
-            self._next_try = min(later, plan.max_rows) if count < plan.max_rows else later
+            await self.companion.write({"marks": schedule.to_json()})
+        self._next_try = schedule.next_attempt(count)
+
+    async def _sample(self, plan: PendingSpace) -> Floats:
         names = await self.table.ids()
         rows = sample_rows(len(names), plan.max_rows, 0)
         reply = await self.table.get([names[row] for row in rows], self.form.needs)
-        read, sound = self.form.originals(reply)
-        vectors = read[sound]
+        vectors, sound = self.form.originals(reply)
+        sample: Floats = vectors[sound]
+        return sample
+
+    async def _fit(self, plan: PendingSpace, sample: Floats) -> None:
         await self.notice_freeze()
-        if self.space is not None:
-            return
-        if not when_ready or await self.link.compute(plan.ready, vectors):
-            await self._publish(await self.link.compute(plan.fit, vectors))
+        if self.space is None:
+            await self._publish(await self.link.compute(plan.fit, sample))
             await self.notice_freeze()
 
     async def _publish(self, space: Space) -> None:

@@ -157,6 +157,8 @@ class View(Collection):
         self._check_writable()
         for part in slices(len(encoded["ids"]), self.max_batch):
             finish(self._unless_changed(self._replace, rows_of(encoded, part)))
+        if isinstance(self.state, Compact):
+            finish(self.state.guard_recall(self.state.form.originals(encoded)[0]))
 
     def delete(self, ids: Sequence[Id]) -> None:
         self._check_writable()
