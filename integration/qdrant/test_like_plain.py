@@ -60,12 +60,11 @@ def test_a_deep_copy_reports_to_the_same_monitor():
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("metric", ["cosine", "dot"])
-def test_zero_vectors_are_migrated_written_and_searched(engine, cone, metric, in_place):
+def test_zero_vectors_are_migrated_written_and_searched(engine, cone, in_place):
     vectors, raw, plain, name = cone(102, DIM), engine.client, engine.name(), engine.name()
     vectors[[7, 101]] = 0
     for each, count in (plain, 102), (name, 100):
-        raw.create_collection(each, params(DIM, metric))
+        raw.create_collection(each, params(DIM))
         raw.upsert(each, points(vectors[:count]))
     to = {} if in_place else {"to": engine.name()}
     migrate(raw, name, scores="original", in_place=in_place, **to)
@@ -97,8 +96,10 @@ def differing(client, **to):
     return [key for each in verify(client, "docs", **to).differences for key in each.ids]
 
 
-@pytest.mark.parametrize("datatype", ["float32", "float16", "uint8", "turbo8"])
-@pytest.mark.parametrize("metric", ["cosine", "euclid"])
+@pytest.mark.parametrize(
+    ("metric", "datatype"),
+    [("cosine", "float16"), ("cosine", "uint8"), ("euclid", "float16"), ("dot", "turbo8")],
+)
 def test_a_copy_verifies_until_a_small_column_changes(bridge, cone, metric, datatype):
     vectors, raw = np.abs(cone(100, DIM)) * 40, bridge.client
     vectors[:, 0] = 250

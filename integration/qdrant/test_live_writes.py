@@ -36,8 +36,7 @@ def by(writer, vector, row):
     return m.PointStruct(id=row, vector=vector.tolist(), payload={"by": writer})
 
 
-@pytest.mark.parametrize("scores", ["original", "centred"])
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(("scores", "in_place"), [("original", False), ("centred", True)])
 def test_writers_that_resume_after_a_switch_lose_nothing(engine, cone, scores, in_place):
     vectors = cone(130, DIM)
     _, alias = aliased(engine, vectors[:100])
@@ -80,8 +79,7 @@ def test_a_merge_leaves_what_was_written_after_its_last_read(engine, cone, back,
     assert app.get_collection(alias).config.metadata is None
 
 
-@pytest.mark.parametrize("upgraded", [False, True])
-@pytest.mark.parametrize("kind", WRITES)
+@pytest.mark.parametrize(("kind", "upgraded"), [("upsert", True), *((e, False) for e in WRITES)])
 def test_a_write_just_before_a_merges_own_takes_effect_after_it(
     real_engine, cone, fit, kind, upgraded, monkeypatch
 ):

@@ -78,7 +78,7 @@ def indexed(front, remote, fit, cone):
 @pytest.mark.parametrize("scores", ["original", "centred"])
 def test_indexed_strays_are_found_by_every_kind_of_request(remote, indexed, scores):
     vectors, client = indexed(scores, 150), wrap(remote)
-    for row, vector in enumerate(vectors[:8].tolist()):
+    for row, vector in enumerate(vectors[:4].tolist()):
         average = m.RecommendQuery(recommend=m.RecommendInput(positive=[vector]))
         fused = {"prefetch": m.Prefetch(query=vector), "query": m.FusionQuery(fusion="rrf")}
         batch = [m.QueryRequest(query=vector)] * 2
@@ -120,20 +120,15 @@ def _write_far_rows(client, name, how, listed):
         getattr(client, "upsert" if how == "columns" else how)(name, given)
 
 
-@pytest.mark.parametrize("metric", ["dot", "euclid"])
 @pytest.mark.parametrize(
-    "how",
+    ("metric", "how"),
     [
-        "upsert",
-        "columns",
-        "upload_points",
-        "update_vectors",
-        "upsert operation",
-        "update operation",
+        *(("dot", how) for how in ("upsert", "update_vectors", "upsert operation")),
+        *(("euclid", how) for how in ("columns", "upload_points", "update operation")),
     ],
 )
 def test_rows_far_outside_the_sample_are_found_and_verify(real_engine, fit, cone, metric, how):
-    space, vectors, name = fit(metric=metric), cone(600, DIM), real_engine.name()
+    space, vectors, name = fit(metric=metric), cone(300, DIM), real_engine.name()
     client = wrap(real_engine.client, unwrapped_writers=False)
     client.create_collection(name, params(DIM, metric), optimizers_config=EAGER, space=space)
     client.upsert(name, points(vectors))

@@ -178,7 +178,7 @@ def limits_of(config: models.CollectionConfig) -> models.StrictModeConfigOutput:
 
 def most_scanned(config: models.CollectionConfig, name: str) -> int:
     params = dense_vectors(config.params.vectors)[name]
-    own = params.hnsw_config and params.hnsw_config.full_scan_threshold
+    own = params.hnsw_config.full_scan_threshold if params.hnsw_config else None
     kilobytes = config.hnsw_config.full_scan_threshold if own is None else own
     return kilobytes * 1024 // (4 * params.size) - 1
 

@@ -140,7 +140,6 @@ class Context:
     wrote_strays: bool = False
     sole_user: bool = False
     """Whether no other process can have the collection open, as with an edge shard."""
-    freeze_tried_at: dict[str, int] = field(default_factory=dict)
     next_freeze_attempt: dict[str, int] = field(default_factory=dict)
     watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
