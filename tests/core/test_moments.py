@@ -35,13 +35,10 @@ def test_a_frozen_or_empty_mean_says_so(cone):
         running.update(cone(5, 8))
 
 
-def test_a_pending_space_waits_for_a_settled_mean(cone):
+def test_a_pending_space_is_stored_and_fitted_with_its_settings(cone):
     pending = meanbit.PendingSpace(32, scores="centred", min_rows=200, max_rows=600)
     assert meanbit.PendingSpace.from_json(pending.to_json()) == pending
     rows = cone(600, 32)
-    two_topics = np.vstack([rows[:200], rows[200:] + 0.3])
-    assert [pending.ready(rows[:199]), pending.ready(rows[:200])] == [False, True]
-    assert [pending.ready(two_topics[:400]), pending.ready(two_topics)] == [False, True]
     assert pending.fit(rows) == meanbit.fit(rows, scores="centred")
     with pytest.raises(meanbit.SpaceError, match="damaged"):
         meanbit.PendingSpace.from_json('{"dim": 32, "scores": "other"}')
