@@ -183,3 +183,19 @@ def test_data_that_codes_cannot_rank_is_searched_by_floats(
     assert (
         np.mean([np.isin(f, np.argsort(-t)[:10]) for f, t in zip(found, truth, strict=True)]) > 0.98
     )
+
+
+def test_a_few_short_rows_are_found_under_euclid(real_engine):
+    random = np.random.default_rng(0)
+    vectors = random.normal(size=(1510, DIM))
+    space = meanbit.fit(vectors[10:1000], scores="original", metric="euclid", codec="rotated")
+    vectors[:5] *= 0.05
+    client, name = wrap(real_engine.client), real_engine.name()
+    client.create_collection(name, params(DIM, "euclid"), optimizers_config=EAGER, space=space)
+    client.upsert(name, points(vectors[:1500]))
+    real_engine.optimise(name)
+    for query in vectors[1500:]:
+        short = {
+            row for row in np.linalg.norm(vectors[:1500] - query, axis=1).argsort()[:10] if row < 5
+        }
+        assert short <= {hit.id for hit in client.query_points(name, query).points}

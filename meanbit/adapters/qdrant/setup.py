@@ -24,6 +24,7 @@ from meanbit.adapters.qdrant.record import (
 )
 from meanbit.core.checks import Floats, refuses_zero
 from meanbit.core.errors import InputError
+from meanbit.core.exact import lengths
 from meanbit.core.guard import KeepingWatch
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from meanbit.core.drift import DriftMonitor
 
 REFRESH_SECONDS = 5.0
+_CENTRAL = 0.8
 _MAX_CACHED = 10_000
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
@@ -70,11 +72,21 @@ class Ours:
         if refuses_zero(self.space.scores):
             wanted = present & originals.any(axis=1)
         else:
-            wanted = present & ~self.space.frame.strays(originals)
+            wanted = present & ~(self.space.frame.strays(originals) | self._is_central(originals))
         encoded = np.zeros((len(originals), self.space.width), np.float32)
         if wanted.any():
             encoded[wanted] = self.encode(originals[wanted])
         return encoded, wanted & (np.abs(encoded).max(axis=1) < _FLOAT16_MAX)
+
+    def _is_central(self, originals: Floats) -> Any:
+        """Under Euclid a row near the mean is near every query, and its signs do not show that."""
+        frame = self.space.frame
+        if frame.metric != "euclid" or frame.shell or not frame.reach:
+            return False
+        typical = frame.spread**0.5
+        return lengths(originals - frame.mean)[:, 0] < typical * min(
+            _CENTRAL, typical / frame.reach
+        )
 
     @cached_property
     def ranks(self) -> bool:
