@@ -8,6 +8,7 @@ A measurement is a generator, so that a backend may answer it by blocking or by 
 queries and a multiple of the usual effort, and is sent each query's best scores, padded with -inf.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -25,7 +26,7 @@ Measurement: TypeAlias = Generator[tuple[Floats, float], Floats, T]
 
 RUN = 256
 """How many rows are judged together."""
-FEWEST_ROWS = 64
+FEWEST_ROWS = 48
 """Fewer do not show a topic, so the stored rows that are nearest to them stand in."""
 MOST_ROWS = 64 * RUN
 """A sample of this size stands for a larger write."""
@@ -35,7 +36,7 @@ _TOPICS = 15
 _PROBES, _PROBES_A_ROUND = 192, 32
 _WIDE = 6  # This much more effort gives the answers, since an exact search would read every row.
 _STEP = 1.4
-_SLACK = 0.002
+_SLACK, _HOPELESS = 0.002, 0.03  # Shares of neighbours missed.
 _USUAL_MISSES = 0.02  # Of probes, at a recall of 0.95. For an effort that was never measured.
 
 
@@ -46,26 +47,33 @@ def foreseen_misses(space: Space, sample: Floats) -> Measurement[float]:
 
 
 def needed_effort(
-    space: Space, runs: list[Floats], foreseen: float | None, *, raised: bool, most: float
+    space: Space,
+    runs: list[Floats],
+    foreseen: float | None,
+    *,
+    raised: bool,
+    most: float,
+    neighbours: bool = False,
 ) -> Measurement[float]:
-    """How many times the usual effort these runs of rows need: from 1 to `most`.
+    """How many times the usual effort these runs of rows need, or infinity if `most` will not do.
 
     Only plain evidence raises a tuning for the first time. Once `raised`, it keeps up closely.
+    The `neighbours` of a new row lie to one side even in an old topic, so that is no evidence.
     """
     scale, foreseen = 1.0, _USUAL_MISSES if foreseen is None else foreseen
     for run in runs:
-        topic = _newest_topic(space, run)
-        probes, handicap, allowed = pairs(space, topic, _PROBES), 1.0, 2.5 * foreseen
-        if _beyond_chance(space, run.mean(0), space.mean, len(run)) > 0:
-            # The further a topic lies from the fitted rows, the more its real queries lose beyond
-            # what probes do. So the probes must pass with less effort than those will get.
-            shift = float(((topic.mean(0) - space.mean) ** 2).sum())
-            handicap, allowed = 1 + 1.5 * shift / max(shift, space.spread), 1.3 * foreseen
-        close = (raised or scale > 1) and handicap > 1
-        if not close and not (yield from _miss_more(probes, scale, allowed + 2 * _SLACK)):
+        moved = not neighbours and _has_moved(space, run)
+        topic = _newest_topic(space, run) if moved else run
+        probes, handicap = pairs(space, topic, _PROBES), _handicap(space, topic)
+        alarm = (1.3 if moved else 2.5) * foreseen + 2 * _SLACK
+        keeping_up = (moved or neighbours) and (raised or scale > 1)
+        first = scale / handicap**0.5 if moved else scale
+        if not keeping_up and not (yield from _miss_more(probes, first, alarm)):
             continue
         while scale < most and (yield from _miss_more(probes, scale / handicap, foreseen + _SLACK)):
             scale = min(scale * _STEP, most)
+        if scale >= most and (yield from _miss_more(probes, scale / handicap, alarm + _HOPELESS)):
+            return math.inf
     return scale
 
 
@@ -89,7 +97,7 @@ def padded(scores: Sequence[ArrayLike], k: int) -> Floats:
 
 
 class _Topic(NamedTuple):
-    mean: Floats
+    outline: Floats
     since: int
     until: int  # Rows written. A topic grows harder as it grows, so it is measured again.
 
@@ -113,21 +121,24 @@ class Watch:
             self._topics, self._foreseen = [], foreseen
         normal = usual_rows(space, rows[sample_rows(len(rows), MOST_ROWS)])
         runs = np.array_split(normal, max(1, len(normal) // RUN))
-        means, now = np.array([run.mean(0) for run in runs]), self._written
+        outlines, now = np.array([_outline(run) for run in runs]), self._written
 
-        def gaps(topic: _Topic) -> Floats:
-            return _beyond_chance(space, means, topic.mean, len(runs[0]) / 2)
+        def gaps(outline: Floats) -> Floats:
+            """Positive for the runs that lie further from it than by chance."""
+            squares: Floats = ((outlines - outline) ** 2).sum(1)
+            return squares - 5 * space.spread / len(runs[0])
 
         chosen: list[Floats] = []
         while len(chosen) < _RUNS_A_WRITE:
-            known = [gaps(topic) for topic in self._topics if topic.until > now]
-            least = np.min(known, axis=0) if known else ((means - space.mean) ** 2).sum(1) + 1e-30
-            if least[at := int(least.argmax())] <= 0:
+            known = [gaps(topic.outline) for topic in self._topics if topic.until > now]
+            least = np.min(known or [gaps(_fitted_outline(space))], axis=0)
+            if least[at := int(least.argmax())] <= 0 and known:
                 break
-            same = (topic.since for topic in self._topics if gaps(topic)[at] <= 0)
+            same = (topic.since for topic in self._topics if gaps(topic.outline)[at] <= 0)
             since = min(same, default=now - len(rows))
-            topic = _Topic(means[at], since, now + max(RUN, (now - since) // 2))
-            self._topics = [*self._topics[-_TOPICS:], topic]
+            age = max(2 * RUN, now - since)
+            until = now + (age // 2 if _has_moved(space, runs[at]) else 4 * age)
+            self._topics = [*self._topics[-_TOPICS:], _Topic(outlines[at], since, until)]
             chosen.append(runs[at])
         return chosen
 
@@ -149,16 +160,43 @@ class KeepingWatch(Watch):
         return written if len(written) >= RUN else self._kept[0]
 
 
-def _beyond_chance(space: Space, means: Floats, other: Floats, rows: float) -> Floats:
-    """Positive where a mean of this many rows lies further from `other` than chance explains."""
-    gaps: Floats = ((means - other) ** 2).sum(-1) - 2.5 * space.spread / rows
-    return gaps
+def _outline(rows: Floats) -> Floats:
+    """Their mean, and then how far they lie from it."""
+    return np.append(rows.mean(0), np.sqrt(rows.var(0).sum()))
+
+
+def _fitted_outline(space: Space) -> Floats:
+    return np.append(space.mean, np.float32(space.spread**0.5))
+
+
+def _has_moved(space: Space, rows: Floats) -> bool:
+    """Chance moves a mean more unevenly, the fewer directions the rows vary in."""
+    centred = (rows - rows.mean(0)).astype(np.float64)
+    products = centred @ centred.T
+    np.fill_diagonal(products, 0)
+    chance = space.spread + 5 * products.std()
+    return _shift(space, rows) > 1.5 * float(chance) / len(rows)  # The fitted mean errs too.
+
+
+def _shift(space: Space, rows: Floats) -> float:
+    return float(((_outline(rows) - _fitted_outline(space)) ** 2).sum())
+
+
+def _handicap(space: Space, rows: Floats) -> float:
+    """Probes must pass with this many times less effort than real queries will get.
+
+    The further a topic lies from the fitted rows, the more its queries lose beyond what probes do.
+    """
+    shift = _shift(space, rows)
+    return 1 + 1.5 * shift / max(shift, space.spread, 1e-30)
 
 
 def _newest_topic(space: Space, run: Floats) -> Floats:
     """The rows that pull the mean away, lest old topics among them hide a new one."""
     offsets = run - space.mean
-    return run[np.argsort(offsets @ offsets.mean(0))[-max(32, len(run) // 4) :]]
+    pulls = offsets @ offsets.mean(0)
+    leading = int((pulls > np.quantile(pulls, [0.5, 0.97]).mean()).sum())
+    return run[np.argsort(pulls)[-max(24, leading) :]]
 
 
 def _misses(probes: Floats, scale: float) -> Measurement[NDArray[np.float64]]:

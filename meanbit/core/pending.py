@@ -17,7 +17,6 @@ from meanbit.core.checks import (
     refuses_zero,
 )
 from meanbit.core.fitting import fit
-from meanbit.core.freezing import FreezeSchedule
 from meanbit.core.settings import check_settings
 from meanbit.core.space import Space
 
@@ -59,10 +58,6 @@ class PendingSpace:
 
     def check(self, vectors: ArrayLike, name: str = "vectors") -> Floats:
         return as_vectors(vectors, self.dim, nonzero=refuses_zero(self.scores), name=name)
-
-    def ready(self, vectors: Floats) -> bool:
-        """Whether all the vectors so far, oldest first, are enough to freeze the mean."""
-        return FreezeSchedule(self).attempt(len(vectors), vectors, vectors)
 
     def fit(self, vectors: ArrayLike) -> Space:
         plain = self.with_defaults(metric="cosine", codec="allocated")

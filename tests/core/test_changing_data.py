@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.adapters.faiss import wrap
+from meanbit.adapters.faiss import read_index, wrap, write_index
 from meanbit.core.exact import recall, top_k, unit
 from meanbit.core.kernels.doubt import expected_misses
 
@@ -97,3 +97,31 @@ def test_a_stream_is_tuned_once_it_has_a_space():
     for part in np.array_split(topic(5000, 0), 10):
         index.add(part)
     assert index.engine.tuning.rows > 2500
+
+
+def test_a_stream_into_a_binary_index_is_tuned_as_it_grows():
+    rows, queries = topic(2400, 0), topic(100, 0, seed=1)
+    pending = meanbit.PendingSpace(96, scores="original", min_rows=200)
+    index = wrap(faiss.IndexFlatIP(96), pending, kind="binary-ivf")
+    for part in np.array_split(rows, 12):
+        index.add(part)
+    assert index.engine.tuning.rows > 1200
+    assert recall(top_k(queries @ rows.T, 10), index.search(queries, 10)[1]) >= 0.95
+
+
+@pytest.mark.parametrize("kind", ["binary-flat", "binary-ivf", "binary-hnsw"])
+def test_a_binary_index_finds_outliers_whatever_their_codes(kind, tmp_path):
+    rows, queries = topic(1500, 0), topic(50, 0, seed=1)
+    space = meanbit.fit(rows, scores="original", metric="dot", codec="rotated")
+    index = wrap(
+        faiss.index_factory(96, "IDMap2,Flat", faiss.METRIC_INNER_PRODUCT), space, kind=kind
+    )
+    rows[[1400, 1450]] *= 50
+    index.add_with_ids(rows, np.arange(1500))
+    index.remove_ids(np.append(np.arange(900), 1400))
+    write_index(index, tmp_path / "index")
+    found = read_index(tmp_path / "index").search(queries, 3, candidates=10)[1]
+    tops = queries @ rows[1450] > 1
+    assert tops.sum() > 40
+    assert (found[tops, 0] == 1450).all()
+    assert not np.isin(found[:, 1:], [1400, 1450]).any()

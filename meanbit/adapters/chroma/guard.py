@@ -49,7 +49,7 @@ class Guard:
         compact = self._compact
         if (space := compact.space) is None or (tuning := await compact.companion.tuning()) is None:
             return
-        if len(rows) < guard.FEWEST_ROWS:
+        if few := len(rows) < guard.FEWEST_ROWS:
             near = await compact.query(rows[-1:], guard.RUN, ["embeddings"], 0)
             rows = np.asarray(near["embeddings"][0], np.float32)
         foreseen = tuning.foreseen_misses
@@ -57,8 +57,10 @@ class Guard:
             return
         usual = compact.candidates(tuning.k, len(await compact.follower.mirror(0)))
         most = _MOST_CANDIDATES * max(1, tuning.k / 10) / usual
-        needed = guard.needed_effort(space, runs, foreseen, raised=tuning.raised, most=most)
-        if (scale := await self._measured(needed, tuning.k, usual)) > 1:
+        needed = guard.needed_effort(
+            space, runs, foreseen, raised=tuning.raised, most=most, neighbours=few
+        )
+        if (scale := min(most, await self._measured(needed, tuning.k, usual))) > 1:
             more = tuning._replace(candidates=math.ceil(scale * tuning.candidates), raised=True)
             # Meanwhile another writer may have raised it further, or an operator tuned it anew.
             now = await compact.companion.tuning()

@@ -1,6 +1,7 @@
 """Running the guard of a tuned recall on a collection, and storing what it asks for."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from meanbit.adapters.qdrant.flow import Flow, T, call
 from meanbit.adapters.qdrant.points import stored_matrix
 from meanbit.adapters.qdrant.record import KEY, MAX_CANDIDATES, Entry
 from meanbit.adapters.qdrant.rewrite import rewrite_batch
-from meanbit.adapters.qdrant.setup import Context, Ours, Setup
+from meanbit.adapters.qdrant.setup import Context, Ours, Setup, record_of
 from meanbit.core import guard
 from meanbit.core.checks import Floats
 
@@ -20,14 +21,18 @@ _log = logging.getLogger("meanbit")
 _MOST_CANDIDATES = 4000  # For ten hits. Past it a search by floats is quicker.
 _QUERIES_A_REQUEST = 32
 _WATCHES = 64
+_GROWTH, _GROWTH_POWER = 1.25, 0.4  # More points need more candidates, if far from in proportion.
 
 
 def after_write(context: Context, name: str, written: Floats) -> Flow[None]:
     """`written` are the user's vectors. A failure here must not call their write into doubt."""
     try:
-        for ours in (yield from context.setup(name)).written:
-            if _is_guarded(context, ours) and len(written):
-                yield from _check(context, name, ours, written)
+        setup = yield from context.setup(name)
+        for ours in setup.written if len(written) else ():
+            if _is_guarded(context, ours):
+                needed = yield from _needed(context, setup, ours, written)
+                if needed is not ours.entry:
+                    yield from _store(context, name, needed)
     except Exception as error:
         _log.warning(
             "could not adjust the search of %r to new points. Run meanbit tune: %s", name, error
@@ -36,15 +41,15 @@ def after_write(context: Context, name: str, written: Floats) -> Flow[None]:
 
 def calibrated(context: Context, setup: Setup, ours: Ours) -> Flow[Entry]:
     """An entry that tuning is about to store, with what the guard needs to know of it."""
-    misses = None
+    known: dict[str, Any] = {"rows": None, "foreseen_misses": None, "raised": None}
     if _is_guarded(context, ours):
         drawn = models.SampleQuery(sample=models.Sample.RANDOM)
-        if (
-            len(sample := (yield from _rows(setup, ours, drawn, 2 * guard.RUN)))
-            >= guard.FEWEST_ROWS
-        ):
-            misses = yield from _measured(setup, ours, guard.foreseen_misses(ours.space, sample))
-    return ours.entry.model_copy(update={"foreseen_misses": misses, "raised": None})
+        sample = yield from _rows(setup, ours, drawn, 2 * guard.RUN)
+        if len(sample) >= guard.FEWEST_ROWS:
+            foreseen = guard.foreseen_misses(ours.space, sample)
+            known["foreseen_misses"] = yield from _measured(setup, ours, foreseen)
+            known["rows"] = yield from _count(setup)
+    return ours.entry.model_copy(update=known)
 
 
 def _is_guarded(context: Context, ours: Ours) -> bool:
@@ -52,23 +57,33 @@ def _is_guarded(context: Context, ours: Ours) -> bool:
     return ours.ranks and ours.space.codec is not None and not context.local_mode
 
 
-def _check(context: Context, name: str, ours: Ours, written: Floats) -> Flow[None]:
-    watch = _watch(context, name, ours.entry)
+def _needed(context: Context, setup: Setup, ours: Ours, written: Floats) -> Flow[Entry]:
+    """The entry, with more candidates if the collection has grown or its new points need them."""
+    watch, entry = _watch(context, setup.name, ours.entry), ours.entry
     if (rows := watch.newest(written)) is None:
-        return
-    setup = yield from context.setup(name)
-    if len(rows) < guard.FEWEST_ROWS:
+        return entry
+    if entry.rows and (count := (yield from _count(setup))) >= _GROWTH * entry.rows:
+        entry = _scaled(entry, (count / entry.rows) ** _GROWTH_POWER)
+        entry = entry.model_copy(update={"rows": count})
+        ours = replace(ours, entry=entry)
+    if few := len(rows) < guard.FEWEST_ROWS:
         rows = yield from _rows(setup, ours, nearest(rows[-1].tolist()), guard.RUN)
-    entry, foreseen = ours.entry, ours.entry.foreseen_misses
-    if len(rows) < guard.FEWEST_ROWS or not (runs := watch.unfamiliar(ours.space, rows, foreseen)):
-        return
-    if (yield call("count", name, exact=False)).count <= entry.candidates:
-        return
+    foreseen = entry.foreseen_misses
+    runs = len(rows) >= guard.FEWEST_ROWS and watch.unfamiliar(ours.space, rows, foreseen)
+    if not runs or (yield from _count(setup)) <= entry.candidates:
+        return entry
     most = _MOST_CANDIDATES * max(1, entry.k / 10) / entry.candidates
-    needed = guard.needed_effort(ours.space, runs, foreseen, raised=bool(entry.raised), most=most)
-    if (scale := (yield from _measured(setup, ours, needed))) > 1:
-        more = MAX_CANDIDATES if scale >= most else _scaled(entry, scale).candidates
-        yield from _store(context, name, entry, more)
+    needed = guard.needed_effort(
+        ours.space, runs, foreseen, raised=bool(entry.raised), most=most, neighbours=few
+    )
+    if (scale := (yield from _measured(setup, ours, needed))) == 1:
+        return entry
+    more = MAX_CANDIDATES if math.isinf(scale) else _scaled(entry, scale).candidates
+    return entry.model_copy(update={"candidates": more, "raised": True})
+
+
+def _count(setup: Setup) -> Flow[int]:
+    return int((yield call("count", setup.name, exact=False)).count)
 
 
 def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
@@ -80,19 +95,20 @@ def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
     return watch
 
 
-def _store(context: Context, alias: str, measured: Entry, candidates: int) -> Flow[None]:
-    """Others write the record too, so it is read just before. The effort never falls."""
-    name = yield from companion.real_name(alias)
-    record = (yield from context.setup(name, fresh=True)).record
-    for slot in ("active", "next") if record else ():
-        entry = getattr(record, slot)
-        same = entry and (entry.fingerprint, entry.k) == (measured.fingerprint, measured.k)
-        if record and same and entry.candidates < candidates:
-            raised = entry.model_copy(update={"candidates": candidates, "raised": True})
-            record = record.changed(**{slot: raised})
-            yield call("update_collection", name, metadata={KEY: record.stored()})
-            yield from companion.save_spare_record(name, record)
+def _store(context: Context, alias: str, needed: Entry) -> Flow[None]:
+    """Others write the record too, so it is read just before. A newer tuning is left alone."""
     context.forget()
+    name = yield from companion.real_name(alias)
+    if (record := record_of(name, (yield call("get_collection", name)))) is None:
+        return
+    slot = "next" if record.next and record.next.name == needed.name else "active"
+    now = getattr(record, slot)
+    same = now and (now.name, now.foreseen_misses) == (needed.name, needed.foreseen_misses)
+    if same and now.candidates < needed.candidates:
+        record = record.changed(**{slot: needed})
+        yield call("update_collection", name, metadata={KEY: record.stored()})
+        context.forget()
+        yield from companion.save_spare_record(name, record)
 
 
 def _scaled(entry: Entry, scale: float) -> Entry:

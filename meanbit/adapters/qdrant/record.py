@@ -44,6 +44,8 @@ class Entry(BaseModel):
     candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = UNTUNED_CANDIDATES
     """How many candidates a search for `k` hits rescores, or walks the graph with."""
     k: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 10
+    rows: Annotated[int, Field(ge=1)] | None = None
+    """How many points `candidates` was tuned for."""
     foreseen_misses: Annotated[float, Field(ge=0, le=1)] | None = None
     """What the guard's probes missed when `candidates` was chosen."""
     raised: Literal[True] | None = None

@@ -72,10 +72,12 @@ def raised(
 ) -> Tuning:
     """The tuning, with as much more effort as the guard asks for."""
     most = max(rows / usual.candidates, 1 / usual.share)
+    if most <= 1:
+        return tuning
     needed = guard.needed_effort(
         space, runs, tuning.foreseen_misses, raised=tuning.raised, most=most
     )
-    if (scale := _measured(needed, tuning.k, usual, search)) == 1:
+    if (scale := min(most, _measured(needed, tuning.k, usual, search))) <= 1:
         return tuning
     more = tuning.effort.scaled(scale)
     candidates = min(more.candidates, MAX_ROWS)
