@@ -1,10 +1,12 @@
 """What an adapter gives the conformance suite.
 
 Add a file named `driver_*.py` here with a list `DRIVERS`, one entry for each stored layout.
-A driver only translates: every check is in `test_conformance.py`.
+A driver only translates: every check is in a `test_*.py` beside it.
 """
 
+import importlib
 from abc import ABC, abstractmethod
+from pathlib import Path
 
 
 class Subject(ABC):
@@ -49,6 +51,18 @@ class Subject(ABC):
         """Corrupt or erase the stored Space, every copy of it. `reopen` follows."""
         raise NotImplementedError
 
+    def space(self):
+        """The Space in use, or None for a stream that is not yet frozen."""
+        raise NotImplementedError
+
+    def tune(self, queries):
+        """Tune for a recall@10 of 0.95, as a user would."""
+        raise NotImplementedError
+
+    def candidates(self):
+        """The stored effort of a search for ten hits."""
+        raise NotImplementedError
+
     def close(self):
         return
 
@@ -60,6 +74,10 @@ class Driver(ABC):
     """For each kind of score that this layout serves, the codec to fit (None: centred floats)."""
     tolerance = 1e-4
     """How far a score may lie from the exact one, as a share of the largest score or of 1."""
+    refusal = ()
+    """What the backend raises for a write past the wrapper, if it refuses one."""
+    reads_space_on_opening = True
+    """Otherwise on the first search or write."""
     lacks = frozenset()
     """Names of `Subject` methods that this layout cannot offer. Their checks are skipped."""
 
@@ -69,4 +87,12 @@ class Driver(ABC):
 
     @abstractmethod
     def upgraded(self, folder, space):
-        """An empty, wrapped Subject in this Space. `folder` is new and empty."""
+        """An empty, wrapped Subject in this Space or PendingSpace. `folder` is new and empty."""
+
+
+def every_driver():
+    return [
+        driver
+        for path in sorted(Path(__file__).parent.glob("driver_*.py"))
+        for driver in importlib.import_module(f"integration.conformance.{path.stem}").DRIVERS
+    ]

@@ -1,11 +1,14 @@
 """Chroma's two layouts, embedded and over HTTP."""
 
 import numpy as np
+from chromadb.errors import InvalidArgumentError
 
 from integration.chroma import support
 from integration.conformance.driver import Driver, Subject
+from meanbit import migrate
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.settings import DISTANCES
+from meanbit.adapters.chroma.store import store_of
 
 # Every record links to every other at this size, so Chroma's own graph is exact. With fewer links,
 # updates and deletes leave a record out of reach now and then, in a plain collection too.
@@ -54,6 +57,15 @@ class ChromaSubject(Subject):
     def bypass_upsert(self, ids, vectors, tags):
         _upsert(self.plain.get_collection("docs"), ids, vectors, tags)
 
+    def space(self):
+        return self.collection.space
+
+    def tune(self, queries):
+        migrate.tune(self.plain, "docs", queries=queries)
+
+    def candidates(self):
+        return store_of(self.plain).open("docs").candidates(10)
+
     def damage(self):
         self.plain.delete_collection(f"meanbit-space-{self.collection.id.hex}")
 
@@ -70,6 +82,8 @@ def _upsert(collection, ids, vectors, tags):
 
 
 class ChromaDriver(Driver):
+    refusal = InvalidArgumentError
+
     def __init__(self, layout, engine, codecs):
         self.name, self.engine, self.codecs = f"chroma-{layout}-{engine}", engine, codecs
 

@@ -4,7 +4,9 @@ import faiss
 import numpy as np
 
 from integration.conformance.driver import Driver, Subject
+from meanbit import Space
 from meanbit.adapters.faiss import read_index, wrap, write_index
+from meanbit.core.errors import InputError
 
 
 def flat(dim, metric):
@@ -74,6 +76,15 @@ class UpgradedSubject(FaissSubject):
         faiss.write_index(plain, str(self.path))
         self.index = read_index(self.path)
 
+    def space(self):
+        return self.index.space if isinstance(self.index.space, Space) else None
+
+    def tune(self, queries):
+        self.index.tune(0.95, queries)
+
+    def candidates(self):
+        return self.index.engine.tuning.candidates
+
     def damage(self):
         write_index(self.index, self.path)
         self.damaged = True
@@ -83,6 +94,8 @@ class UpgradedSubject(FaissSubject):
 
 
 class FaissDriver(Driver):
+    refusal = (RuntimeError, InputError)
+
     def __init__(self, name, codecs, kind=None):
         self.name, self.codecs, self.kind = name, codecs, kind
 

@@ -7,6 +7,7 @@ from qdrant_client import models
 
 from integration.conformance.driver import Driver, Subject
 from integration.qdrant.engines import DISTANCES, REAL, Engine, equals, params
+from meanbit import migrate
 from meanbit.adapters.qdrant import UpdateOperation, create_shard, wrap
 
 
@@ -52,6 +53,15 @@ class ClientSubject(Subject):
     def reopen(self):
         self.engine.reconnect()
         self.client = wrap(self.engine.client)
+
+    def space(self):
+        return self.client.space(self.name)
+
+    def tune(self, queries):
+        migrate.tune(self.engine.client, self.name, queries=queries)
+
+    def candidates(self):
+        return self.client.setup(self.name, fresh=True).active.entry.candidates
 
     def damage(self):
         self.engine.client.delete_collection(f"{self.name}.meanbit")
@@ -101,6 +111,17 @@ class ShardSubject(Subject):
         self.shard.close()
         self.shard = wrap(qe.EdgeShard.load(self.folder), self.folder)
 
+    def space(self):
+        return self.shard.space
+
+    def tune(self, queries):
+        self.shard.close()
+        migrate.tune(f"edge:{self.folder}", queries=queries)
+        self.reopen()
+
+    def candidates(self):
+        return self.shard._setup().active.entry.candidates
+
     def damage(self):
         shutil.rmtree(f"{self.folder}/meanbit")
 
@@ -110,10 +131,13 @@ class ShardSubject(Subject):
 
 class QdrantDriver(Driver):
     tolerance = 5e-4  # Centred scores come from float16, whose rounding shows in few dimensions.
+    reads_space_on_opening = False
 
     def __init__(self, kind, centred_codec):
         self.kind, self.name = kind, f"qdrant-{kind}"
         self.codecs = {"original": "rotated", "centred": centred_codec}
+        if kind == "local":
+            self.lacks = {"tune"}  # It searches exactly.
 
     def plain(self, folder, dim, metric, space=None):
         if self.kind == "shard":

@@ -1,21 +1,16 @@
 """The promises that every adapter keeps, checked on each backend's real engine."""
 
-import importlib
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import meanbit
+from integration.conformance.driver import every_driver
 from meanbit.core.errors import InputError, SpaceError
 
 DIM = 44
-DRIVERS = [
-    driver
-    for path in sorted(Path(__file__).parent.glob("driver_*.py"))
-    for driver in importlib.import_module(f"integration.conformance.{path.stem}").DRIVERS
-]
+DRIVERS = every_driver()
 
 
 def cases(*, scores=None, every_metric):
@@ -196,9 +191,7 @@ def test_a_write_past_the_wrapper_fails_or_is_found(driver, space, subject, draw
     added = draw(2, 2)
     try:
         subject.bypass_upsert([50, 51], added, [0, 1])
-    except NotImplementedError:
-        raise
-    except Exception:
+    except driver.refusal:
         assert subject.count() == 20
     else:
         reference.upsert([50, 51], added, [0, 1])
@@ -210,7 +203,12 @@ def test_a_damaged_space_stops_searches_and_writes(driver, space, subject, draw)
     needs(driver, "reopen", "damage")
     fill(subject, space, draw(10, 1))
     subject.damage()
-    for call in ("search", (draw(1, 2), 3)), ("upsert", ([50], draw(1, 3), [0])):
+    if driver.reads_space_on_opening:
         with pytest.raises(SpaceError):
             subject.reopen()
-            getattr(subject, call[0])(*call[1])
+        return
+    subject.reopen()
+    with pytest.raises(SpaceError):
+        subject.search(draw(1, 2), 3)
+    with pytest.raises(SpaceError):
+        subject.upsert([50], draw(1, 3), [0])
