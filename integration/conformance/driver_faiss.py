@@ -6,7 +6,6 @@ import numpy as np
 from integration.conformance.driver import Driver, Subject
 from meanbit import Space
 from meanbit.adapters.faiss import read_index, wrap, write_index
-from meanbit.core.errors import InputError
 
 
 def flat(dim, metric):
@@ -94,7 +93,7 @@ class UpgradedSubject(FaissSubject):
 
 
 class FaissDriver(Driver):
-    refusal = (RuntimeError, InputError)
+    refusal = RuntimeError
 
     def __init__(self, name, codecs, kind=None):
         self.name, self.codecs, self.kind = name, codecs, kind

@@ -138,6 +138,7 @@ class QdrantDriver(Driver):
         self.codecs = {"original": "rotated", "centred": centred_codec}
         if kind == "local":
             self.lacks = {"tune"}  # It searches exactly.
+            self.refusal = ValueError
 
     def plain(self, folder, dim, metric, space=None):
         if self.kind == "shard":

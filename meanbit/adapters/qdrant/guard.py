@@ -1,5 +1,6 @@
 """Running the guard of a tuned recall on a collection, and storing what it asks for."""
 
+import functools
 import logging
 import math
 from dataclasses import replace
@@ -34,9 +35,14 @@ def after_write(context: Context, name: str, written: Floats) -> Flow[None]:
                 if needed is not ours.entry:
                     yield from _store(context, name, needed)
     except Exception as error:
-        _log.warning(
-            "could not adjust the search of %r to new points. Run meanbit tune: %s", name, error
-        )
+        _warn_once(name, str(error))
+
+
+@functools.lru_cache(maxsize=_WATCHES)
+def _warn_once(name: str, cause: str) -> None:
+    _log.warning(
+        "could not adjust the search of %r to new points. Run meanbit tune: %s", name, cause
+    )
 
 
 def calibrated(context: Context, setup: Setup, ours: Ours) -> Flow[Entry]:
@@ -89,7 +95,7 @@ def _count(setup: Setup) -> Flow[int]:
 def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
     """Each keeps some rows, so the longest unused goes once there are many."""
     key = name, entry.fingerprint
-    watch = context.watches[key] = context.watches.pop(key, None) or guard.KeepingWatch()
+    watch = context.watches[key] = context.watches.pop(key, guard.KeepingWatch())
     if len(context.watches) > _WATCHES:
         context.watches.pop(next(iter(context.watches.copy())), None)
     return watch

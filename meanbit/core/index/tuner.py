@@ -35,17 +35,15 @@ def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
     if not tuning.rows / 2 < roster.live < 2 * tuning.rows:
         usual = state.effort(tuning.k)
         state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
-        state = replace(state, tuning=state.tuning and not_lowered(state.tuning, tuning, usual))
-    state = replace(state, watch=copy(state.watch))  # Copies of the index share the old one.
-    assert state.tuning is not None and state.vectors is not None
-    if not (runs := new_rows(state.watch, state.vectors, roster, written, state.tuning)):
+        assert state.tuning is not None
+        tuning = not_lowered(state.tuning, tuning, usual)
+    state = replace(state, tuning=tuning, watch=copy(state.watch))  # Copies share the old watch.
+    assert state.vectors is not None
+    if not (runs := new_rows(state.watch, state.vectors, roster, written, tuning)):
         return state
     state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
-    search = partial(state.search, skip=roster.dead)
-    return replace(
-        state,
-        tuning=raised(state.space, runs, state.tuning, state.effort(tuning.k), search, roster.live),
-    )
+    search, usual = partial(state.search, skip=roster.dead), state.effort(tuning.k)
+    return replace(state, tuning=raised(state.space, runs, tuning, usual, search, roster.live))
 
 
 def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
