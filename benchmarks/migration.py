@@ -22,9 +22,9 @@ from benchmarks.common import Dataset, load, synthetic, table
 from benchmarks.migration_backends import BACKENDS
 from meanbit.core.exact import unit
 from meanbit.migrate import cutover, migrate, verify
-from meanbit.migrate.measuring import Examiner
-from meanbit.migrate.pacing import Pace
-from meanbit.migrate.session import open_session
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.state.session import open_session
+from meanbit.migrate.study.recall import RecallMeter
 
 
 @contextmanager
@@ -46,10 +46,12 @@ def forecast(given):
                 backend.optimise()
                 with open_session(backend.store, backend.name, None, backend.to) as session:
                     target, pace = session.target(), Pace(session.there)
-                    examiner = Examiner(target, target, data.all_queries, 10, pace).read_all()
+                    recall_meter = RecallMeter(
+                        target, target, data.all_queries, 10, pace
+                    ).read_all()
                     measured, served = (
-                        examiner.measure(0.95, said.candidates),
-                        examiner.measure(0.95),
+                        recall_meter.measure(0.95, said.candidates),
+                        recall_meter.measure(0.95),
                     )
             figures = (said.value, measured.value, said.value - measured.value, served.value)
             yield data.name, name, said.candidates, *(f"{figure:.3f}" for figure in figures)

@@ -148,7 +148,7 @@ def test_secrets_reach_no_message(cli, monkeypatch):
     def fail(address, **_):
         raise RuntimeError(f"{address} refused key-from-the-environment")
 
-    monkeypatch.setattr("meanbit.migrate.inspection.open_store", fail)
+    monkeypatch.setattr("meanbit.migrate.commands.diagnose.open_store", fail)
     for outcome in (cli("diagnose", url, "--json", status=3), cli("status", "x", url, status=2)):
         assert "db.invalid" in outcome.err
         assert not re.search("p@ss|w0rd|abc123|key-from", outcome.out + outcome.err)

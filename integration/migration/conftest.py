@@ -4,15 +4,16 @@ import pytest
 
 from integration.migration.faults import ROWS, record
 from integration.migration.harness import labels, open_harness
-from meanbit.migrate import measuring, pacing
+from meanbit.migrate.runtime import pace
+from meanbit.migrate.study import recall
 
 MODULES = labels()
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(measuring, "STAND_INS", 24)
-    monkeypatch.setattr(pacing, "FIRST_WAIT", 0.0)
+    monkeypatch.setattr(recall, "STAND_INS", 24)
+    monkeypatch.setattr(pace, "FIRST_WAIT", 0.0)
 
 
 @pytest.fixture(params=list(MODULES))

@@ -26,7 +26,7 @@ from integration.migration.harness import Record, open_harness
 from meanbit.adapters.contract import Collection, Store
 from meanbit.core.errors import CheckFailed
 from meanbit.core.exact import unit
-from meanbit.migrate import pacing
+from meanbit.migrate.runtime import pace
 
 ROWS, DIM = 300, 32
 # A round is kept small, since its cost is in starting processes and opening stores.
@@ -184,8 +184,8 @@ def _run_quickly(harness, step):
 
 
 def _attempt(harness, step, side, faults):
-    pacing.FIRST_WAIT = 0.0001
-    pacing.BATCH_VALUES = pacing.FILE_BATCH_VALUES = BATCH * DIM
+    pace.FIRST_WAIT = 0.0001
+    pace.BATCH_VALUES = pace.FILE_BATCH_VALUES = BATCH * DIM
     writer = Writer(harness, step, side, faults.seed)
     steps.status(harness.store, harness.collection, to=harness.to)  # Imports the adapter.
     injector = Injector(faults, writer)

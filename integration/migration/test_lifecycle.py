@@ -9,7 +9,7 @@ import meanbit.migrate as steps
 from integration.migration.faults import ROWS, mismatches, record, run_step
 from meanbit.adapters.contract import Store
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.migrate import merging
+from meanbit.migrate.records import merge
 from meanbit.migrate.reports import Changes
 
 
@@ -238,7 +238,7 @@ def test_a_refit_can_be_cut_over_and_rolled_back(harness):
 @pytest.mark.parametrize(("step", "emptied"), [("cutover", "source"), ("rollback", "target")])
 def test_an_emptied_side_does_not_wipe_the_other(harness, step, emptied, monkeypatch):
     needs_two_collections(harness)
-    monkeypatch.setattr(merging, "SUSPICIOUS_SHARE", 0.03)
+    monkeypatch.setattr(merge, "SUSPICIOUS_SHARE", 0.03)
     expected = harness.contents("source")
     run_step(harness, "migrate")
     run_step(harness, "cutover")
@@ -259,7 +259,7 @@ def test_our_own_writes_before_a_kill_are_not_taken_for_conflicts(harness, monke
     run_step(harness, "cutover")
     change_three(harness, "target", 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(merging.Baseline, "save", lambda _: 1 / 0)
+        patch.setattr(merge.Baseline, "save", lambda _: 1 / 0)
         run_step(harness, "rollback")
     put(harness, "target", 0, 2)
     put(harness, "target", 1, 0)
@@ -275,7 +275,7 @@ def test_what_a_killed_merge_carried_stays_deleted(harness, monkeypatch):
     run_step(harness, "cutover")
     (late,) = put(harness, "source", ROWS, 1)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(merging.Baseline, "save", lambda _: 1 / 0)
+        patch.setattr(merge.Baseline, "save", lambda _: 1 / 0)
         run_step(harness, "cutover")
     harness.delete("target", late)
     assert run_step(harness, "cutover").ok and late not in harness.contents("target")

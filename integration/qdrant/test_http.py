@@ -10,7 +10,8 @@ from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, assert_exact, points
 from meanbit import InputError
 from meanbit.adapters.qdrant import repair, wrap
-from meanbit.migrate import cutover, migrate, pacing, plan, rollback, status, verify
+from meanbit.migrate import cutover, migrate, plan, rollback, status, verify
+from meanbit.migrate.runtime import pace
 
 
 @pytest.fixture
@@ -109,7 +110,7 @@ def test_shard_keys_travel_with_their_points(front, remote, cone, in_place):
 
 
 def test_overload_and_oversized_batches_are_waited_out(front, source, monkeypatch):
-    monkeypatch.setattr(pacing, "FIRST_WAIT", 0.0)
+    monkeypatch.setattr(pace, "FIRST_WAIT", 0.0)
     overloads = iter([(503, "busy"), (408, "slow")])
 
     def refuse(method, path, body):

@@ -18,8 +18,8 @@ from meanbit.core.checks import Floats, check_count
 from meanbit.core.diagnosis import Diagnosis, diagnose
 from meanbit.core.errors import InputError
 from meanbit.core.exact import recall
-from meanbit.migrate.pacing import Meter
 from meanbit.migrate.reports import OnProgress
+from meanbit.migrate.runtime.progress import Meter
 
 _QUERIES = 600
 _K = 10

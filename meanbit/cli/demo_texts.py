@@ -12,7 +12,7 @@ import numpy as np
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError, require
 from meanbit.core.exact import unit
-from meanbit.migrate.pacing import Meter
+from meanbit.migrate.runtime.progress import Meter
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 

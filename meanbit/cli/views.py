@@ -11,8 +11,9 @@ from meanbit.core.diagnosis import Diagnosis, PairScores
 from meanbit.core.evaluation.comparison import Evaluation, Trial
 from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.thresholds import Cutoffs
-from meanbit.migrate.forecasting import STAND_INS
-from meanbit.migrate.inspection import DiagnosisReport, DriftReport
+from meanbit.migrate.commands.diagnose import DiagnosisReport
+from meanbit.migrate.commands.drift import DriftReport
+from meanbit.migrate.study.forecast import STAND_INS
 
 
 class Interval(Protocol):

@@ -3,13 +3,17 @@
 Each function takes a client or a STORE address, then the collection's name.
 """
 
-from meanbit.migrate.copying import migrate
-from meanbit.migrate.inspection import diagnose, drift, evaluate
-from meanbit.migrate.planning import plan
+from meanbit.migrate.commands.cutover import cutover
+from meanbit.migrate.commands.diagnose import diagnose
+from meanbit.migrate.commands.drift import drift
+from meanbit.migrate.commands.evaluate import evaluate
+from meanbit.migrate.commands.migrate import migrate
+from meanbit.migrate.commands.plan import plan
+from meanbit.migrate.commands.rollback import rollback
+from meanbit.migrate.commands.status import status
+from meanbit.migrate.commands.tune import tune
+from meanbit.migrate.commands.verify import verify
 from meanbit.migrate.reports import Progress, Refused
-from meanbit.migrate.switching import cutover, rollback
-from meanbit.migrate.tuning import tune
-from meanbit.migrate.verification import status, verify
 
 __all__ = [
     "Progress",

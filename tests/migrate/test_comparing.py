@@ -10,12 +10,13 @@ import pytest
 from meanbit.adapters.contract import Batch
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import InputError
-from meanbit.migrate import pacing
-from meanbit.migrate.baseline import Baseline
-from meanbit.migrate.comparing import differences
-from meanbit.migrate.notes import Notebook
-from meanbit.migrate.pacing import Pace
-from meanbit.migrate.sampling import sample, walk
+from meanbit.migrate.records.baseline import Baseline
+from meanbit.migrate.records.compare import differences
+from meanbit.migrate.runtime import pace
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.state.notebook import Notebook
+from meanbit.migrate.study.sample import sample
 
 VECTOR = np.linspace(0.1, 1, 16, dtype=np.float32)[None]
 RECORD = Batch(
@@ -89,7 +90,7 @@ def test_a_sample_is_uniform_and_shuffled():
 
 
 def test_batches_recover_from_passing_faults_and_seldom_probe_a_cap():
-    flaky, capped, sizes, rejected = pacing.BatchSize(1000), pacing.BatchSize(1000), [], 0
+    flaky, capped, sizes, rejected = pace.BatchSize(1000), pace.BatchSize(1000), [], 0
     for chance in np.random.default_rng(0).random(2000):
         flaky.failed() if chance < 0.05 else flaky.worked()
         sizes.append(flaky.limit)
@@ -102,7 +103,7 @@ def test_the_rate_limit_spaces_the_batches(monkeypatch):
     now = [1000.0]
     clock = type("Clock", (), {})()
     clock.monotonic, clock.sleep = lambda: now[0], lambda wait: now.__setitem__(0, now[0] + wait)
-    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(pace, "time", clock)
     store, rows = open_store(np.ones((1000, 4))), 0
     for batch in walk(store.open(None), Pace(store, max_rate=100), "copying"):
         rows += len(batch)

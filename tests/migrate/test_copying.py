@@ -8,12 +8,13 @@ from meanbit.adapters.faiss import read_index
 from meanbit.adapters.faiss.store import FileStore
 from meanbit.adapters.faiss.upgraded import UpgradedCollection
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
-from meanbit.migrate import cutover, migrate, pacing, plan, rollback, status, verify
+from meanbit.migrate import cutover, migrate, plan, rollback, status, verify
+from meanbit.migrate.runtime import pace
 
 
 @pytest.fixture
 def source(tmp_path, cone, monkeypatch):
-    monkeypatch.setattr(pacing, "FIRST_WAIT", 0.0)
+    monkeypatch.setattr(pace, "FIRST_WAIT", 0.0)
     monkeypatch.chdir(tmp_path)
     np.save("docs.npy", cone(600, 32))
     return tmp_path / "docs.npy"

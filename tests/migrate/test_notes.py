@@ -12,11 +12,11 @@ import pytest
 from meanbit.adapters.contract import Batch
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.migrate import lock
-from meanbit.migrate.baseline import Baseline
-from meanbit.migrate.notes import Notebook
-from meanbit.migrate.pacing import Pace
-from meanbit.migrate.state import load_state
+from meanbit.migrate.records.baseline import Baseline
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.state import lock
+from meanbit.migrate.state.notebook import Notebook
+from meanbit.migrate.state.saved import load_state
 from tests.migrate.test_comparing import ROUNDING
 
 

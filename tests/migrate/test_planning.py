@@ -4,7 +4,7 @@ import faiss
 import numpy as np
 import pytest
 
-from meanbit.migrate import migrate, plan, planning, verify
+from meanbit.migrate import migrate, plan, verify
 
 
 def by_label(made):
@@ -12,7 +12,7 @@ def by_label(made):
 
 
 def test_a_plan_writes_nothing_and_its_command_names_a_free_target(tmp_path, cone, monkeypatch):
-    monkeypatch.setattr(planning, "WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr("meanbit.migrate.commands.plan.WORTHWHILE_BYTES", 0)
     source = tmp_path / "my docs.npy"
     np.save(source, cone(2000, 64))
     (tmp_path / "my docs.upgraded").write_text("taken")

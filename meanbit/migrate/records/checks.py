@@ -4,12 +4,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from meanbit.adapters.contract import Collection
-from meanbit.migrate.baseline import SOURCE, TARGET, Baseline
-from meanbit.migrate.comparing import Findings, Pairs, as_kept, differences, same_json, stale_ids
-from meanbit.migrate.measuring import Examiner
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.records.baseline import SOURCE, TARGET, Baseline
+from meanbit.migrate.records.compare import (
+    Findings,
+    Pairs,
+    as_kept,
+    differences,
+    same_json,
+    stale_ids,
+)
 from meanbit.migrate.reports import Difference, Recall
-from meanbit.migrate.sampling import walk
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.study.recall import RecallMeter
 
 K = 10
 
@@ -26,7 +33,7 @@ def check_copy(
     source: Collection,
     target: Collection,
     pace: Pace,
-    examiner: Examiner | None = None,
+    recall_meter: RecallMeter | None = None,
     baseline: Baseline | None = None,
 ) -> Outcome:
     """Compare every record and setting. The source's records also go to the other two, if given."""
@@ -37,8 +44,8 @@ def check_copy(
             for kind in kinds:
                 findings.add(kind, [key])
         findings.add("our vector", stale_ids(held))
-        if examiner:
-            examiner.add(wanted)
+        if recall_meter:
+            recall_meter.add(wanted)
         if baseline:
             baseline.record(SOURCE, ids, wanted)
             baseline.record(TARGET, ids, held)
@@ -54,47 +61,55 @@ def check_copy(
     )
 
 
-def check_upgraded(collection: Collection, pace: Pace, examiner: Examiner | None) -> Outcome:
+def check_upgraded(collection: Collection, pace: Pace, recall_meter: RecallMeter | None) -> Outcome:
     """Recompute our encoding of every record of one collection."""
     findings, rows = Findings(), 0
     for batch in walk(collection, pace, "checking", check=True):
         findings.add("our vector", stale_ids(batch))
         rows += len(batch)
-        if examiner:
-            examiner.add(batch)
+        if recall_meter:
+            recall_meter.add(batch)
     return Outcome(rows, [*findings.all(), *_faults(collection, pace)])
 
 
-def examiner_for(
+def recall_meter_for(
     searched: Collection, originals: Collection, queries: Any, pace: Pace
-) -> Examiner | None:
+) -> RecallMeter | None:
     """None if there is nothing to search."""
     if not pace.retry(originals.count):
         return None
-    return Examiner(searched, originals, queries, K, pace)
+    return RecallMeter(searched, originals, queries, K, pace)
 
 
 def check_recall_met(
-    outcome: Outcome, examiner: Examiner | None, target: float, queries: Any, tune_command: str
+    outcome: Outcome,
+    recall_meter: RecallMeter | None,
+    target: float,
+    queries: Any,
+    tune_command: str,
 ) -> None:
     """Add the measured recall to `outcome`, and a difference if it falls short."""
-    if examiner is None:
+    if recall_meter is None:
         return
-    outcome.recall = measured = examiner.measure(target)
-    outcome.notices += lossy_notices(examiner.originals)
+    outcome.recall = measured = recall_meter.measure(target)
+    outcome.notices += lossy_notices(recall_meter.originals)
     if measured.stand_ins:
         outcome.notices.append(
             "Stored documents stood in for queries, which can flatter recall. Give --queries."
         )
     if measured.value >= target:
         return
-    searched, source = examiner.searched, examiner.originals
+    searched, source = recall_meter.searched, recall_meter.originals
     way_out = f"Raise it with {tune_command}, or accept it with a lower --recall"
     if searched.space is not None and searched.space.codec is None:
         # With no codes, what is lost is lost by the backend's own graph, as in the source.
         way_out = "Raise the backend's own search effort, or accept it with a lower --recall"
         if source is not searched:
-            before = Examiner(source, source, queries, K, examiner.pace).read_all().measure(target)
+            before = (
+                RecallMeter(source, source, queries, K, recall_meter.pace)
+                .read_all()
+                .measure(target)
+            )
             if measured.high >= before.low:
                 outcome.notices.append(
                     f"Recall is under {target:g}, but the source's own is {before.value:.3f}: "

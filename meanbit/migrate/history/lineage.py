@@ -10,9 +10,9 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from meanbit.adapters.contract import NotFound, Store
-from meanbit.migrate import baseline
-from meanbit.migrate.finding import Migration, Place
-from meanbit.migrate.state import SWITCHED, UNDOING, created_at
+from meanbit.migrate.history.discover import Migration, Place
+from meanbit.migrate.records import baseline
+from meanbit.migrate.state.saved import SWITCHED, UNDOING, created_at
 
 
 class How(Enum):

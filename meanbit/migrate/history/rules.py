@@ -2,9 +2,9 @@
 
 from meanbit.adapters.contract import Collection
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.migrate.lineage import Handover, How
-from meanbit.migrate.session import Session
-from meanbit.migrate.state import Phase
+from meanbit.migrate.history.lineage import Handover, How
+from meanbit.migrate.state.saved import Phase
+from meanbit.migrate.state.session import Session
 
 
 def before_copy(session: Session, source: Collection) -> list[str]:

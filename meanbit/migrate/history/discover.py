@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 from meanbit.adapters.contract import Store
 from meanbit.adapters.registry import has_scheme
 from meanbit.core.errors import InputError
-from meanbit.migrate.notes import Notebook
-from meanbit.migrate.pacing import Pace
-from meanbit.migrate.state import AT_REST, BEFORE_SWITCH, SWITCHED, State, load_state
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.state.notebook import Notebook
+from meanbit.migrate.state.saved import AT_REST, BEFORE_SWITCH, SWITCHED, State, load_state
 
 
 class Place(NamedTuple):

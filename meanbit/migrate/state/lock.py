@@ -18,7 +18,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from meanbit.core.errors import CheckFailed
-from meanbit.migrate.notes import Notebook
+from meanbit.migrate.state.notebook import Notebook
 
 LEASE_SECONDS = 120.0
 RENEW_SECONDS = 10.0

@@ -8,11 +8,12 @@ from meanbit.core.checks import refuses_zero
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.space import Space
 from meanbit.core.thresholds import Cutoffs
-from meanbit.migrate.checking import K
-from meanbit.migrate.forecasting import Survey, size
+from meanbit.migrate.records.checks import K
 from meanbit.migrate.reports import Recall
-from meanbit.migrate.sampling import checked_vectors, walk
-from meanbit.migrate.session import Session
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.state.session import Session
+from meanbit.migrate.study.forecast import SampleStudy, size
+from meanbit.migrate.study.sample import checked_vectors
 
 DISK_MARGIN = 1.1
 
@@ -67,31 +68,31 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
     option = pace.retry(lambda: session.there.offer(source, wanted, in_place=request.in_place))
     assert option.layout is not None
     _refuse_unready_store(session, source, option, request.in_place)
-    survey = Survey(source, request.queries, pace)
+    study = SampleStudy(source, request.queries, pace)
     if source.fast_reads:
         nonzero = refuses_zero(wanted.scores)
         for batch in walk(source, pace, "checking"):
             checked_vectors(source, batch, nonzero=nonzero)
-    if wanted.scores == "centred" and space is None and survey.diagnosis.verdict == "centred":
+    if wanted.scores == "centred" and space is None and study.diagnosis.verdict == "centred":
         raise InputError(
             f"the vectors of {source.name} are already centred, so centring them again would "
             "only add noise. Leave them as they are, or use --scores original to compress them"
         )
     meter = pace.meter("fitting", 2)
     if space is None:
-        space = survey.fit(option.layout, query_mean=option.query_mean, like=like)
+        space = study.fit(option.layout, query_mean=option.query_mean, like=like)
     elif (space.dim, space.metric) != (source.dim, source.metric):
         raise SpaceError(
             f"the given Space is for {space.dim} dimensions under {space.metric}, and "
             f"{source.name} has {source.dim} under {source.metric}. Fit one on this collection"
         )
     meter.advance(1)
-    outlook = survey.outlook(space, option, request.recall, K)
+    outlook = study.outlook(space, option, request.recall, K)
     meter.advance(1)
     if outlook and not outlook.meets_target:
         raise CheckFailed(_short_of_target(outlook.recall, request.recall))
-    thresholds = survey.cutoffs(space, request.threshold)
-    notices = survey.notices(option.layout)
+    thresholds = study.cutoffs(space, request.threshold)
+    notices = study.notices(option.layout)
     if request.threshold is not None and space.scores == "original":
         notices.append(f"Scores keep their scale, so the threshold stays {request.threshold:g}.")
     return Prepared(option, space, outlook.recall if outlook else None, thresholds, notices)

@@ -14,7 +14,7 @@ from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
 from meanbit.core.sampling import sample_rows
 from meanbit.core.space import Space
-from meanbit.migrate.notes import Notebook
+from meanbit.migrate.state.notebook import Notebook
 
 VERSION = 1
 KEPT_QUERIES = 600

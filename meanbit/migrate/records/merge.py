@@ -7,15 +7,15 @@ from typing import Literal
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.errors import CheckFailed
-from meanbit.migrate import guards
-from meanbit.migrate.baseline import SOURCE, TARGET, Baseline
-from meanbit.migrate.comparing import Findings, as_kept, differences, fetch, pick
-from meanbit.migrate.mirroring import Writer
+from meanbit.migrate.history import rules
+from meanbit.migrate.records.baseline import SOURCE, TARGET, Baseline
+from meanbit.migrate.records.compare import Findings, as_kept, differences, fetch, pick
+from meanbit.migrate.records.id_set import IdSet
+from meanbit.migrate.records.transfer import Writer
 from meanbit.migrate.reports import Changes, Difference
-from meanbit.migrate.sampling import walk
-from meanbit.migrate.scratch import IdSet
-from meanbit.migrate.session import Session
-from meanbit.migrate.state import Phase
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.state.saved import Phase
+from meanbit.migrate.state.session import Session
 
 Policy = Literal["carry", "discard"] | None
 """What to do with the other side's changes. None carries them unless most records changed."""
@@ -183,7 +183,7 @@ class _Merge:
         session = self.session
         if self.back:
             if session.state.phase == Phase.ROLLED_BACK:
-                guards.before_late_write_back(session)
+                rules.before_late_write_back(session)
             self.into = self.pace.retry(partial(session.home.restore_point, session.state.move))
             session.update(restored=self.into.identity)
         return self.into

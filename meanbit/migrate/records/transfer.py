@@ -10,10 +10,11 @@ from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.checks import refuses_zero
-from meanbit.migrate.comparing import Pairs, as_kept, differences, fetch, pick, stale_ids
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.records.compare import Pairs, as_kept, differences, fetch, pick, stale_ids
 from meanbit.migrate.reports import Changes
-from meanbit.migrate.sampling import checked_vectors, walk
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.study.sample import checked_vectors
 
 REPAIR_ROUNDS = 8
 FLUSH_SECONDS = 60.0

@@ -14,18 +14,19 @@ from meanbit.core.exact import ExactSearch, recall_interval, similarity
 from meanbit.core.sampling import sample_rows
 from meanbit.core.stand_ins import blends, documents_target
 from meanbit.core.tuning import smallest_setting
-from meanbit.migrate.comparing import fetch
-from meanbit.migrate.inspection import load_queries
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.records.compare import fetch
 from meanbit.migrate.reports import Recall
-from meanbit.migrate.sampling import sample, walk
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.sample import sample
 
 STAND_INS = 300
 _QUERIES_A_CALL = 32
 _TIE = 2e-6
 
 
-class Examiner:
+class RecallMeter:
     """Give it every record of `originals` through `add`; then it marks `searched`'s hits."""
 
     def __init__(
@@ -60,7 +61,7 @@ class Examiner:
             self._exact.add(batch.vectors)
             self._ids = {row: self._ids[row] for row in np.unique(self._exact.rows).tolist()}
 
-    def read_all(self) -> "Examiner":
+    def read_all(self) -> "RecallMeter":
         for batch in walk(self.originals, self.pace, "searching exactly"):
             self.add(batch)
         return self

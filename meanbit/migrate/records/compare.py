@@ -11,10 +11,10 @@ import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.content import close_rows
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.records.id_set import IdSet
 from meanbit.migrate.reports import Difference
-from meanbit.migrate.sampling import read, walk, walk_ids
-from meanbit.migrate.scratch import IdSet
+from meanbit.migrate.runtime.batches import read, walk, walk_ids
+from meanbit.migrate.runtime.pace import Pace
 
 IDS_SHOWN = 10
 _DETAILS = {

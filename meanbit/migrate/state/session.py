@@ -14,13 +14,13 @@ from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.storage import StrPath
-from meanbit.migrate.finding import Finder, Migration, Place, choose
-from meanbit.migrate.lineage import Handover, Lineage
-from meanbit.migrate.lock import Lock
-from meanbit.migrate.notes import Notebook
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.history.discover import Finder, Migration, Place, choose
+from meanbit.migrate.history.lineage import Handover, Lineage
 from meanbit.migrate.reports import OnProgress
-from meanbit.migrate.state import (
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.state.lock import Lock
+from meanbit.migrate.state.notebook import Notebook
+from meanbit.migrate.state.saved import (
     BEFORE_SWITCH,
     Phase,
     State,

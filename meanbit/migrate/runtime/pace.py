@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from meanbit.adapters.contract import Collection, Store
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.migrate.reports import OnProgress, Progress
+from meanbit.migrate.reports import OnProgress
+from meanbit.migrate.runtime.progress import Meter
 
 T = TypeVar("T")
 
@@ -22,30 +23,6 @@ BATCH_VALUES = 400_000
 FILE_BATCH_VALUES = 3_200_000
 COLLECT_SECONDS = 3.0
 LEAST_PATIENCE, MOST_PATIENCE = 3, 256
-
-
-class Meter:
-    """Reports one stage's progress."""
-
-    def __init__(self, stage: str, total: int | None, progress: OnProgress) -> None:
-        self.stage, self.total, self.progress = stage, total, progress
-        self.done = 0
-        self.started = time.monotonic()
-        self.advance(0)
-
-    def advance(self, rows: int) -> None:
-        self.done += rows
-        if self.progress is None:
-            return
-        left = None
-        if self.total is not None and self.done:
-            self.total = max(self.total, self.done)
-            left = (time.monotonic() - self.started) * (self.total - self.done) / self.done
-        self.progress(Progress(self.stage, self.done, self.total, left))
-
-    def close(self) -> None:
-        self.total = self.done
-        self.advance(0)
 
 
 class BatchSize:

@@ -12,10 +12,10 @@ from meanbit.core.errors import InputError
 from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.tuning import check_recall
-from meanbit.migrate.forecasting import Survey, footprint, size
-from meanbit.migrate.inspection import judged_ranking
 from meanbit.migrate.reports import Choice, OnProgress, Plan
-from meanbit.migrate.session import Session, open_session
+from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.study.forecast import SampleStudy, footprint, size
+from meanbit.migrate.study.queries import judged_ranking
 
 # A saving of RAM under this is not worth a migration.
 WORTHWHILE_BYTES = 32_000_000
@@ -46,21 +46,21 @@ def plan(
         store, collection, vector, None, search=False, queries=queries, progress=progress
     ) as session:
         home, pace, source = session.home, session.pace, session.named()
-        survey, rows = Survey(source, queries, pace), pace.retry(source.count)
+        study, rows = SampleStudy(source, queries, pace), pace.retry(source.count)
         ranking = None
         if qrels is not None:
-            ranking = judged_ranking(source, pace, survey.sample.vectors, queries, qrels, k=k)
-        diagnosis = replace(survey.diagnosis, rows=survey.sample.total)
+            ranking = judged_ranking(source, pace, study.sample.vectors, queries, qrels, k=k)
+        diagnosis = replace(study.diagnosis, rows=study.sample.total)
         options = pace.retry(lambda: home.options(source))
         meter, choices = pace.meter("forecasting", len(options)), []
         for option in options:
-            choices.append(_choice(survey, option, recall, k))
+            choices.append(_choice(study, option, recall, k))
             meter.advance(1)
 
         in_place = _can_extend(session, source)
         usual = pace.retry(lambda: home.offer(source, Layout("original"), in_place=in_place))
-        best = _best_migration(choices, usual.layout, ranking, survey)
-        recommended, advice = _recommend(choices, best, survey, ranking)
+        best = _best_migration(choices, usual.layout, ranking, study)
+        recommended, advice = _recommend(choices, best, study, ranking)
         checks = pace.retry(lambda: home.checks(source, in_place=in_place))
         notices, command = list(filter(None, [source.lossy])), None
         steps: list[str] = []
@@ -73,7 +73,7 @@ def plan(
             added = max(0, _total(best.disk) - shared)
             peak_disk += added
             checks = [*checks, *_disk_check(pace.retry(home.free_bytes), added)]
-            notices = [*survey.notices(layout), *offer.notices]
+            notices = [*study.notices(layout), *offer.notices]
             said = any("disk" in notice.lower() for notice in offer.notices)
             if _total(best.disk) > _total(choices[0].disk) and not said:
                 notices.append("The disk in use grows, since the originals are kept for rescoring.")
@@ -91,15 +91,15 @@ def plan(
         centred = next((o for o in possible if o.layout and o.layout.scores == "centred"), None)
         thresholds = None
         if centred and centred.layout and diagnosis.verdict != "centred":
-            space = survey.fit(centred.layout, query_mean=centred.query_mean)
-            thresholds = survey.cutoffs(space, threshold)
+            space = study.fit(centred.layout, query_mean=centred.query_mean)
+            thresholds = study.cutoffs(space, threshold)
         return Plan(
             source=source.name,
             rows=rows,
             dim=source.dim,
             metric=source.metric,
-            sample_rows=len(survey.sample.ids),
-            stand_ins=survey.queries is None,
+            sample_rows=len(study.sample.ids),
+            stand_ins=study.queries is None,
             recall_target=recall,
             diagnosis=diagnosis,
             choices=choices,
@@ -122,18 +122,18 @@ def _total(parts: dict[str, int]) -> int:
     return sum(parts.values())
 
 
-def _choice(survey: Survey, option: Option, recall: float, k: int) -> Choice:
+def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice:
     layout = option.layout or (option.native_codec and Layout("original", option.native_codec))
     space = outlook = None
     if layout:
         # A native setting knows nothing of the queries.
         try:
-            space = survey.fit(layout, query_mean=option.query_mean and option.layout is not None)
+            space = study.fit(layout, query_mean=option.query_mean and option.layout is not None)
         except InputError as error:
             # Zero vectors, say, rule out centred scores and nothing else.
             ram, disk = footprint(option, None)
             return Choice(option.label, option.layout, None, False, ram, disk, [f"{error}."])
-        outlook = survey.outlook(space, option, recall, k)
+        outlook = study.outlook(space, option, recall, k)
     notes = [option.setting] if option.setting else []
     if option.setting and outlook is None:
         notes.append("Its recall is not forecast, since none of our codecs models it.")
@@ -159,13 +159,13 @@ def _candidates(choice: Choice) -> int:
 
 
 def _best_migration(
-    choices: list[Choice], usual: Layout | None, ranking: ScoreComparison | None, survey: Survey
+    choices: list[Choice], usual: Layout | None, ranking: ScoreComparison | None, study: SampleStudy
 ) -> Choice | None:
     """Centred scores if they are in use or judged better; else the codes that rescore least."""
-    now = survey.source.layout
+    now = study.source.layout
     judged_better = ranking is not None and ranking.recommended != "original"
     centre = judged_better or (ranking is None and now is not None and now.scores == "centred")
-    scores = "centred" if centre and survey.diagnosis.verdict != "centred" else "original"
+    scores = "centred" if centre and study.diagnosis.verdict != "centred" else "original"
     fitting = [
         choice
         for choice in choices
@@ -175,16 +175,16 @@ def _best_migration(
 
 
 def _recommend(
-    choices: list[Choice], best: Choice | None, survey: Survey, ranking: ScoreComparison | None
+    choices: list[Choice], best: Choice | None, study: SampleStudy, ranking: ScoreComparison | None
 ) -> tuple[Choice, str]:
-    alone, space = choices[0], survey.source.space
+    alone, space = choices[0], study.source.space
     centring = ""
-    if ranking is None and space is None and survey.diagnosis.verdict == "narrow":
+    if ranking is None and space is None and study.diagnosis.verdict == "narrow":
         centring = " If you need thresholds that separate hits from noise, use --scores centred."
     if best is None or best.layout is None:
         return alone, f"Do not migrate: no code meets the recall target.{centring}"
     if space is not None and space.scores == best.layout.scores:
-        if measure_drift(space, survey.sample.vectors).refit:
+        if measure_drift(space, study.sample.vectors).refit:
             return best, "Migrate: the vectors have moved away from the stored mean, so refit it."
         return alone, "Do not migrate: it is upgraded already, and its mean still fits."
     if best.layout.scores == "centred" and ranking is not None:

@@ -11,13 +11,13 @@ from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
-from meanbit.migrate.checking import lossy_notices
-from meanbit.migrate.forecasting import STAND_INS
-from meanbit.migrate.inspection import load_queries
-from meanbit.migrate.measuring import Examiner
+from meanbit.migrate.records.checks import lossy_notices
 from meanbit.migrate.reports import OnProgress, TuningReport
-from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import Phase, keep_queries
+from meanbit.migrate.state.saved import Phase, keep_queries
+from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.study.forecast import STAND_INS
+from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.recall import RecallMeter
 
 MOST_CANDIDATES = 4000
 
@@ -46,21 +46,21 @@ def tune(
                 raise InputError(
                     f"{tuned.name} rescores no candidates, so there is nothing to tune"
                 )
-            examiner = Examiner(tuned, tuned, queries, k, pace).read_all()
-            before = examiner.measure(recall)
-            asked = None if examiner.stand_ins else examiner.queries
+            recall_meter = RecallMeter(tuned, tuned, queries, k, pace).read_all()
+            before = recall_meter.measure(recall)
+            asked = None if recall_meter.stand_ins else recall_meter.queries
             if not pace.retry(lambda: tuned.tune_index(asked, recall, k)):
                 most = max(k + 1, min(max(MOST_CANDIDATES, 40 * k), pace.retry(tuned.count)))
                 settings = np.unique(np.geomspace(k + 1, most, 32).round().astype(int)).tolist()
-                least = examiner.least_candidates(settings, recall)
+                least = recall_meter.least_candidates(settings, recall)
                 pace.retry(lambda: tuned.set_candidates(least, k))
-            after = examiner.measure(recall)
+            after = recall_meter.measure(recall)
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.
                 session.update(recall=recall)
             if state and queries is not None:
                 keep_queries(session.notes, load_queries(queries, tuned))
-        notices = [STAND_INS] if examiner.stand_ins else []
+        notices = [STAND_INS] if recall_meter.stand_ins else []
         notices += lossy_notices(tuned)
         return TuningReport(tuned.name, after.value >= recall, recall, before, after, notices)
 

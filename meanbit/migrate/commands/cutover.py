@@ -1,4 +1,4 @@
-"""`cutover` and `rollback`."""
+"""`cutover`: catch up, verify, and send applications to the target."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -9,12 +9,13 @@ from meanbit.core.checks import check_choice
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
-from meanbit.migrate import checking, guards, mirroring
-from meanbit.migrate.baseline import Baseline
-from meanbit.migrate.merging import Merged, Policy, Suspicious, merge
+from meanbit.migrate.history import rules
+from meanbit.migrate.records import checks, transfer
+from meanbit.migrate.records.baseline import Baseline
+from meanbit.migrate.records.merge import Merged, Policy, merge
 from meanbit.migrate.reports import Changes, OnProgress, Recall, Refused, SwitchReport
-from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import Phase, kept_queries, load_space
+from meanbit.migrate.state.saved import Phase, kept_queries
+from meanbit.migrate.state.session import Session, open_session
 
 ROUNDS = 3
 POLICIES = (None, "carry", "discard")
@@ -55,12 +56,12 @@ def cutover(
             raise CheckFailed(f"this migration is {state.phase}. {session.next_step()}")
         if alias is not None and state.phase != Phase.COPIED and alias != state.alias:
             raise InputError("the switch has been made under another name. Leave --alias out")
-        caught_up, outcome, told = Changes(), checking.Outcome(), []
+        caught_up, outcome, told = Changes(), checks.Outcome(), []
         with session.locked():
-            later = guards.later_cutovers(session) if state.phase == Phase.CUT_OVER else []
+            later = rules.later_cutovers(session) if state.phase == Phase.CUT_OVER else []
             unposted = session.signpost()
             if state.phase == Phase.COPIED:
-                guard = partial(guards.before_cutover, session, discard=changes == "discard")
+                guard = partial(rules.before_cutover, session, discard=changes == "discard")
                 guard()
                 move = replace(state.move, alias=alias or state.alias)
                 session.pace.retry(partial(session.there.check_switch, move))
@@ -81,7 +82,7 @@ def cutover(
         for each in later:
             merged = _pass_on(each, merged, changes)
         notices = [*told, *unposted, *outcome.notices]
-        return _report(session, caught_up, merged, outcome.recall, notices)
+        return switch_report(session, caught_up, merged, outcome.recall, notices)
 
 
 def _pass_on(later: Session, merged: Merged, changes: Policy) -> Merged:
@@ -95,32 +96,34 @@ def _pass_on(later: Session, merged: Merged, changes: Policy) -> Merged:
     return Merged(passed.changes, [*merged.differences, *passed.differences], notices)
 
 
-def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, checking.Outcome]:
+def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, checks.Outcome]:
     """Catch up and compare until a whole pass finds nothing, then save the baseline."""
     pace, in_place = session.pace, session.state.in_place
-    changes, measured = Changes(), checking.Outcome()
+    changes, measured = Changes(), checks.Outcome()
     for attempt in range(ROUNDS):
         target = session.target()
         if in_place:
             source = target
-            changes += mirroring.fill(target, pace)
+            changes += transfer.fill(target, pace)
         else:
             source = session.source()
-            changes += mirroring.catch_up(source, target, pace)
+            changes += transfer.catch_up(source, target, pace)
         pace.retry(target.finish)
         # Searching takes time in which the source may change, so it comes before the last pass.
-        if attempt == 0 and (examiner := checking.examiner_for(target, source, queries, pace)):
+        if attempt == 0 and (
+            recall_meter := checks.recall_meter_for(target, source, queries, pace)
+        ):
             tune = session.command("tune")
-            checking.check_recall_met(measured, examiner.read_all(), goal, queries, tune)
+            checks.check_recall_met(measured, recall_meter.read_all(), goal, queries, tune)
             if measured.differences:
                 raise Refused(
                     f"not switched: {measured.differences[0].detail}", measured.differences
                 )
         if in_place:
-            found = checking.check_upgraded(target, pace, None).differences
+            found = checks.check_upgraded(target, pace, None).differences
         else:
             with closing(Baseline(session.notes)) as baseline:
-                found = checking.check_copy(
+                found = checks.check_copy(
                     session.source(), target, pace, None, baseline
                 ).differences
                 if not found:
@@ -140,81 +143,7 @@ def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, c
     )
 
 
-def rollback(
-    store: Any,
-    collection: str | None = None,
-    *,
-    to: StrPath | None = None,
-    vector: str | None = None,
-    changes: Policy = None,
-    max_rate: float | None = None,
-    progress: OnProgress = None,
-) -> SwitchReport:
-    """Go back to the source, with the writes made since the cut-over. The target is kept.
-
-    Run it again to finish after a kill, or to recover writes that still reached the target.
-    If most records have changed it stops, in case the target was emptied by mistake. Then give
-    `changes="carry"`, or `"discard"` to leave all of the changes behind, conflicts included.
-    """
-    check_choice("changes", changes, POLICIES)
-    with open_session(
-        store,
-        collection,
-        vector,
-        to,
-        write=True,
-        write_source=True,
-        undoing=True,
-        progress=progress,
-        max_rate=max_rate,
-    ) as session:
-        state, pace = session.state, session.pace
-        if state.is_idle_copy:
-            notice = (
-                "Nothing was switched and the source is unchanged, so there is nothing to undo. "
-                f"Delete {state.to} if you do not want it."
-            )
-            notices = [notice, *guards.notice_of_other_cutover(session)]
-            return _report(session, Changes(), Merged(), None, notices)
-        caught_up, merged, told = Changes(), Merged(), []
-        with session.locked():
-            session.signpost()
-            if state.phase != Phase.ROLLED_BACK:
-                guards.before_rollback(session)
-                if not state.in_place and session.if_present(session.source) is None:
-                    raise InputError("the source has been deleted, so there is no way back to it")
-                session.update(phase=Phase.ROLLING_BACK)
-                if state.in_place:
-                    caught_up = _bring_back_previous(session)
-                else:
-                    try:
-                        carried = merge(session, back=True, policy=changes)
-                    except Suspicious:
-                        session.update(phase=state.phase)  # Nothing has been written.
-                        raise
-                    caught_up, told = carried.changes, carried.notices
-                told = [*pace.retry(partial(session.there.switch_back, session.state.move)), *told]
-                session.update(phase=Phase.ROLLED_BACK)
-            if not state.in_place:
-                merged = merge(session, back=True, policy=changes)
-                if session.state.restored not in (state.restored, state.source) and not told:
-                    told = [f"The late writes are in {session.state.restored}. Use it from now on."]
-        return _report(session, caught_up, merged, None, told)
-
-
-def _bring_back_previous(session: Session) -> Changes:
-    """A refit's cut-over dropped the older vector, so it is encoded again from the originals."""
-    state, pace = session.state, session.pace
-    if state.previous is None or state.previous_fingerprint is None:
-        return Changes()
-    layout, space = state.previous, load_space(session.notes, state.previous_fingerprint)
-    view = pace.retry(lambda: session.there.extend(session.source(), layout, space))
-    changes = mirroring.fill(view, pace)
-    pace.retry(view.finish)
-    return changes
-
-
-def _report(
+def switch_report(
     session: Session, caught_up: Changes, merged: Merged, recall: Recall | None, notices: list[str]
 ) -> SwitchReport:
     state = session.state

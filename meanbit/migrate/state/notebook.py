@@ -10,7 +10,7 @@ from typing import Any
 
 from meanbit.adapters.contract import Store
 from meanbit.core.errors import InputError
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.runtime.pace import Pace
 
 CALL_CHARACTERS = 1_000_000
 CALL_NOTES = 64

@@ -12,17 +12,14 @@ from meanbit.core.evaluation.forecast import split_queries
 from meanbit.core.space import Space, load
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
-from meanbit.migrate import baseline, guards, mirroring
-from meanbit.migrate.checking import K
-from meanbit.migrate.comparing import stale_ids
-from meanbit.migrate.forecasting import Survey, footprint
-from meanbit.migrate.inspection import load_queries
-from meanbit.migrate.merging import merge
-from meanbit.migrate.preparing import Request, layout_clash, layout_of, prepare
+from meanbit.migrate.history import rules
+from meanbit.migrate.records import baseline, transfer
+from meanbit.migrate.records.checks import K
+from meanbit.migrate.records.compare import stale_ids
+from meanbit.migrate.records.merge import merge
 from meanbit.migrate.reports import Changes, MigrationReport, OnProgress
-from meanbit.migrate.sampling import walk
-from meanbit.migrate.session import Session, open_session
-from meanbit.migrate.state import (
+from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.state.saved import (
     AT_REST,
     BEFORE_SWITCH,
     Phase,
@@ -35,6 +32,10 @@ from meanbit.migrate.state import (
     save_space,
     save_state,
 )
+from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.study.forecast import SampleStudy, footprint
+from meanbit.migrate.study.preflight import Request, layout_clash, layout_of, prepare
+from meanbit.migrate.study.queries import load_queries
 
 # Engines lose a little more than their codes do, so an untuned target gets room to spare.
 CANDIDATE_MARGIN = 1.5
@@ -142,7 +143,7 @@ def _refuse_if_restored(state: State) -> None:
 
 def _begin(session: Session, source: Collection, request: Request) -> MigrationReport:
     _refuse_taken_target(session, request)
-    guards.before_overwriting_target(session)
+    rules.before_overwriting_target(session)
     if request.queries is None and source.space is not None:
         request = replace(request, queries=session.queries_behind(source))
     prepared = prepare(session, source, request)
@@ -150,7 +151,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
     if request.in_place and source.space == space:
         return _repair(session, source)
     assert prepared.option.layout is not None
-    warnings = [] if request.in_place else guards.before_copy(session, source)
+    warnings = [] if request.in_place else rules.before_copy(session, source)
     previous = source.space if request.in_place else None
     with session.locked():
         _refuse_taken_target(session, request)
@@ -187,9 +188,9 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
                 drop_space(notes, str(unused))
         target = _create(session, source, space)
         if request.in_place:
-            changes = mirroring.fill(target, session.pace)
+            changes = transfer.fill(target, session.pace)
         else:
-            changes = mirroring.copy(source, target, session.pace)
+            changes = transfer.copy(source, target, session.pace)
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
     notices = [*warnings, *prepared.notices, *report.notices]
@@ -225,9 +226,9 @@ def _resume(session: Session, request: Request) -> MigrationReport:
     if (given := load_queries(request.queries, source)) is None:
         request = replace(request, queries=kept_queries(session.notes))
     option = pace.retry(lambda: session.there.offer(source, state.layout, in_place=state.in_place))
-    warnings = [] if state.in_place else guards.before_copy(session, source)
+    warnings = [] if state.in_place else rules.before_copy(session, source)
     with session.locked():
-        guards.before_overwriting_target(session)
+        rules.before_overwriting_target(session)
         session.signpost()
         if given is not None:
             keep_queries(session.notes, given)
@@ -244,15 +245,17 @@ def _resume(session: Session, request: Request) -> MigrationReport:
         else:
             target = _create(session, source, load_space(session.notes, state.fingerprint))
         if state.in_place:
-            changes = mirroring.fill(target, pace)
+            changes = transfer.fill(target, pace)
         else:
-            changes = mirroring.catch_up(source, target, pace)
+            changes = transfer.catch_up(source, target, pace)
         _finish(session, target, request)
     action = "resumed" if state.phase == Phase.COPYING else "caught up"
     report = _report(session, target, option, action, changes)
     report = replace(report, notices=[*warnings, *report.notices])
     if target.space is not None and (action == "resumed" or request.threshold is not None):
-        thresholds = Survey(source, request.queries, pace).cutoffs(target.space, request.threshold)
+        thresholds = SampleStudy(source, request.queries, pace).cutoffs(
+            target.space, request.threshold
+        )
         report = replace(report, thresholds=thresholds)
     return report
 
@@ -291,7 +294,7 @@ def _repair(session: Session, source: Collection) -> MigrationReport:
     option = pace.retry(lambda: session.there.offer(source, layout, in_place=True))
     with session.locked():
         view = pace.retry(lambda: session.there.extend(source, layout, space))
-        changes = mirroring.fill(view, pace, "repairing")
+        changes = transfer.fill(view, pace, "repairing")
         pace.retry(view.finish)
     return replace(
         _report(session, view, option, "repaired", changes),

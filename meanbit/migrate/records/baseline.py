@@ -11,9 +11,16 @@ import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.content import SHORT_SKETCH_BYTES, SKETCH, same_sketch, sketches
-from meanbit.migrate.comparing import canonical, has_vector, is_exact, other_vectors, parts, pick
-from meanbit.migrate.notes import Notebook
-from meanbit.migrate.scratch import PAGE, id_of, id_text, scratch_database
+from meanbit.migrate.records.compare import (
+    canonical,
+    has_vector,
+    is_exact,
+    other_vectors,
+    parts,
+    pick,
+)
+from meanbit.migrate.records.id_set import PAGE, id_of, id_text, scratch_database
+from meanbit.migrate.state.notebook import Notebook
 
 SOURCE, TARGET = "source", "target"
 _DIGEST_BYTES = 8

@@ -11,10 +11,10 @@ from meanbit.core.evaluation.forecast import Forecast, forecast, forecast_rows, 
 from meanbit.core.fitting import fit
 from meanbit.core.space import Space
 from meanbit.core.thresholds import Cutoffs, cutoffs
-from meanbit.migrate.inspection import load_queries
-from meanbit.migrate.pacing import Pace
 from meanbit.migrate.reports import Recall
-from meanbit.migrate.sampling import Sample, checked_vectors, sample
+from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.sample import Sample, checked_vectors, sample
 
 STAND_INS = (
     "Stored documents and blends of them stood in for queries, so the number of candidates has a "
@@ -23,13 +23,13 @@ STAND_INS = (
 
 
 @dataclass(frozen=True)
-class Outlook:
+class RecallForecast:
     recall: Recall
     meets_target: bool
     curve: list[tuple[int, float]]
 
 
-class Survey:
+class SampleStudy:
     """A collection's sample, drawn on first use, and the user's queries."""
 
     def __init__(self, source: Collection, queries: Any, pace: Pace) -> None:
@@ -66,7 +66,7 @@ class Survey:
             )
         return self._spaces[key]
 
-    def outlook(self, space: Space, option: Option, recall: float, k: int) -> Outlook | None:
+    def outlook(self, space: Space, option: Option, recall: float, k: int) -> RecallForecast | None:
         """None where there are no codes, or too few rows to search."""
         if space.codec is None or len(self.sample.ids) < 2:
             return None
@@ -88,7 +88,7 @@ class Survey:
             meets = found.candidates is not None
         figures = (estimate.value, estimate.low, estimate.high)
         expected = Recall(*figures, found.k, candidates, found.queries, found.stand_ins)
-        return Outlook(expected, meets, list(found.curve))
+        return RecallForecast(expected, meets, list(found.curve))
 
     def cutoffs(self, space: Space, old: float | None) -> Cutoffs | None:
         """Cut-offs for centred scores, taken and given as the backend reports its scores."""

@@ -1,15 +1,14 @@
-"""Reading a collection in bounded memory: a walk over all of it, and a uniform sample."""
+"""A uniform sample of a collection, and the check that names a bad record."""
 
-from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.checks import Floats, as_vectors
 from meanbit.core.errors import InputError
-from meanbit.migrate.pacing import Pace
+from meanbit.migrate.runtime.batches import read, walk_ids
+from meanbit.migrate.runtime.pace import Pace
 
 
 @dataclass(frozen=True)
@@ -20,42 +19,6 @@ class Sample:
     vectors: Floats
     total: int
     """The estimated number of records that have the vector."""
-
-
-def walk(
-    collection: Collection, pace: Pace, stage: str, *, check: bool = False
-) -> Generator[Batch, None, None]:
-    """Every record, batch by batch."""
-    meter = pace.meter(stage, pace.retry(collection.count))
-    cursor = None
-    while True:
-        batch, cursor = pace.sized(collection, partial(collection.scan, cursor, check=check))
-        pace.throttle(len(batch))
-        if len(batch):
-            yield batch
-        meter.advance(len(batch))
-        if cursor is None:
-            return meter.close()
-
-
-def walk_ids(collection: Collection, pace: Pace, stage: str) -> Iterator[list[Id]]:
-    """Every id, batch by batch."""
-    meter = pace.meter(stage, pace.retry(collection.count))
-    cursor = None
-    while True:
-        ids, cursor = pace.sized(collection, partial(collection.list_ids, cursor), light=True)
-        if ids:
-            yield ids
-        meter.advance(len(ids))
-        if cursor is None:
-            return meter.close()
-
-
-def read(
-    collection: Collection, ids: Sequence[Id], pace: Pace, *, check: bool = False
-) -> Iterator[Batch]:
-    """The records with these ids, in batches that the store accepts."""
-    return pace.in_parts(collection, len(ids), lambda part: collection.read(ids[part], check=check))
 
 
 def checked_vectors(collection: Collection, batch: Batch, *, nonzero: bool) -> Floats:

@@ -1,0 +1,1 @@
+"""Which collection is live, among those that several migrations link."""

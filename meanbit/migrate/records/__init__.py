@@ -1,0 +1,1 @@
+"""Comparing, copying and merging the records of two collections."""

@@ -1,0 +1,1 @@
+"""How a step calls a store: retries, batch sizes, the rate limit and progress."""

@@ -1,0 +1,1 @@
+"""Where one migration stands, and the session that holds it open for a step."""

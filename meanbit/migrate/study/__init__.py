@@ -1,0 +1,1 @@
+"""Learning about a collection without changing it: samples, forecasts and measured recall."""
