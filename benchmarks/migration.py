@@ -22,7 +22,6 @@ from benchmarks.common import Dataset, load, synthetic, table
 from benchmarks.migration_backends import BACKENDS
 from meanbit.core.exact import unit
 from meanbit.migrate import cutover, migrate, verify
-from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.state.session import open_session
 from meanbit.migrate.study.recall import RecallMeter
 
@@ -45,7 +44,7 @@ def forecast(given):
                 said = migrate(backend.store, backend.name, scores="original", **where).forecast
                 backend.optimise()
                 with open_session(backend.store, backend.name, None, backend.to) as session:
-                    target, pace = session.target(), Pace(session.there)
+                    target, pace = session.target(), session.pace
                     recall_meter = RecallMeter(
                         target, target, data.all_queries, 10, pace
                     ).read_all()

@@ -9,7 +9,7 @@ import pytest
 import meanbit
 from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import assert_exact, names
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import journal, notes, wrap
 from meanbit.adapters.chroma.link import Table
 
@@ -21,7 +21,7 @@ def pair(connect, spaces, rows):
     writer.add(names(400), rows[:400])
     reader = wrap(connect(), refresh=0).get_collection("docs")
     # So few candidates that a stale code would lose the hit.
-    finish(reader._client.state.set_candidates(30, 1))
+    run_blocking(reader._client.state.set_candidates(30, 1))
     reader.warm()
     return writer, reader
 
@@ -170,7 +170,7 @@ def test_a_listing_misses_nothing_under_deletes(plain, rows, monkeypatch):
         return reply
 
     monkeypatch.setattr(Table, "get", deleting)
-    found = finish(Table(link, bare.id).ids())
+    found = run_blocking(Table(link, bare.id).ids())
     assert len(found) == len(set(found)) and set(names(70, 30)) <= set(found)
 
 
@@ -231,6 +231,6 @@ def test_a_freeze_that_died_is_finished_by_the_next_client(connect, rows, querie
     fail(monkeypatch, "_update", after=True)
     with pytest.raises(TimeoutError):
         docs.freeze()
-    finish(docs._client.state.companion.write({"lock": "a dead process"}))
+    run_blocking(docs._client.state.companion.write({"lock": "a dead process"}))
     monkeypatch.setattr(notes, "LOCK_SECONDS", 0.3)
     assert_holds(wrap(connect()).get_collection("docs"), rows[:90], queries)

@@ -113,7 +113,10 @@ def test_an_erased_distance_key_does_not_change_the_metric(plain, rows, queries)
 def test_the_plan_claims_no_saving_while_floats_stay_in_the_graph(plain, cone):
     plain.create_collection("docs").add(names(100), cone(100, 384))
     store = open_store(plain)
-    ram = {option.label: sum(option.ram.values()) for option in store.options(store.open("docs"))}
+    ram = {
+        option.label: sum(option.ram.values())
+        for option in store.assess(store.open("docs").describe(), None, in_place=False).options
+    }
     assert ram["centred floats"] >= ram["leave it alone"] > 2 * ram["compact, allocated"]
 
 

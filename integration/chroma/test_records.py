@@ -15,7 +15,7 @@ from chromadb.errors import InvalidArgumentError
 import meanbit
 from integration.chroma import support
 from integration.chroma.support import Hashed, assert_exact, names
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.settings import DISTANCES
 from meanbit.adapters.registry import open_store
@@ -94,7 +94,7 @@ def test_a_broad_filter_is_right_even_far_from_the_query(plain, spaces, cone):
     ranks = np.argsort(np.argsort(-space.score(query, vectors)[0]))
     docs = wrap(plain).create_collection("docs", space=space)
     docs.add(names(2000), vectors, [{"odd": int(r % 2), "far": int(r > 900)} for r in ranks])
-    finish(docs._client.state.set_candidates(30, 5))
+    run_blocking(docs._client.state.set_candidates(30, 5))
     for key, kept in [("far", ranks > 900), ("odd", ranks % 2 == 1)]:
         ids = [str(row) for row in np.flatnonzero(kept)]
         reply = docs.query(query, n_results=5, where={key: 1})
@@ -108,7 +108,7 @@ def test_a_query_among_more_near_copies_than_candidates_looks_further(plain, con
     vectors, queries = np.vstack([vectors, near[3:]]), near[:3]
     docs = wrap(plain).create_collection("docs", space=space)
     docs.add(names(1090), vectors)
-    finish(docs._client.state.set_candidates(30, 5))
+    run_blocking(docs._client.state.set_candidates(30, 5))
     assert_exact(docs.query(queries, n_results=5), space, queries, vectors, 5)
 
 

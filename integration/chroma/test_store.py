@@ -10,6 +10,7 @@ import meanbit
 from integration.chroma import support
 from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import OLD_VECTORS, checksums, embedded, names
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import renames, view, wrap
 from meanbit.adapters.contract import Batch, Layout, Move
 from meanbit.adapters.registry import open_store
@@ -28,8 +29,13 @@ def test_an_old_store_is_read_rightly_and_never_changed(old_store, write):
             np.testing.assert_allclose(batch.vectors, np.delete(OLD_VECTORS, 7, 0), atol=1e-6)
             assert batch.extras[7] == {"payload": {"n": 8}, "document": "text 8"}
         assert store.open("docs").schema().graph["max_neighbors"] == 8
-        assert [check.ok for check in store.checks(source, in_place=False)] == [False]
-        for change in (lambda: store.write_notes("new", {"a": "b"}), lambda: source.delete(["1"])):
+        assert [
+            check.ok for check in store.assess(source.describe(), None, in_place=False).checks
+        ] == [False]
+        for change in (
+            lambda: run_blocking(store.notes.of("new").write({"a": "b"})),
+            lambda: source.delete(["1"]),
+        ):
             with pytest.raises(InputError, match="--to chroma:NEW_FOLDER"):
                 change()
     assert checksums(old_store) == before
@@ -65,7 +71,7 @@ def test_a_folder_open_in_another_process_is_read_but_not_written(tmp_path, rows
     with support.serving(tmp_path), open_store(f"chroma:{tmp_path}", write=True) as store:
         assert len(store.open(None).read(names(30))) == 30
         with pytest.raises(InputError, match=r"process \d+ has"):
-            store.write_notes("new", {"a": "b"})
+            run_blocking(store.notes.of("new").write({"a": "b"}))
 
 
 def test_a_url_password_is_sent_but_never_shown(connect, monkeypatch):
@@ -169,7 +175,7 @@ def test_a_switch_survives_its_gap_and_open_handles_follow(plain, copied, space,
     in_the_gap.add(["stray"], rows[41])
     for _ in range(2):
         store.switch(move)
-    assert [stray.list_ids(None, 9)[0] for stray in store.strays(move)] == [["stray"]]
+    assert [stray.list_ids(None, 9)[0] for stray in store.renames.set_aside(move)] == [["stray"]]
     handle.add(["a"], rows[42])
     in_the_gap.add(["b"], rows[43])
     assert (handle.space, handle.name, target.count()) == (space, "docs", 2)

@@ -7,7 +7,7 @@ import pytest
 from integration.chroma import support
 from integration.chroma.support import names
 from meanbit import migrate as steps
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import fence, sightings, wrap
 from meanbit.adapters.chroma.link import Link
 from meanbit.adapters.chroma.view import View
@@ -155,7 +155,7 @@ def test_writers_lower_a_fence_that_was_abandoned(plain, rows, monkeypatch):
     monkeypatch.setattr(fence, "ABANDONED_SECONDS", 0)
     with view.fenced():
         app.update(["a"], rows[1])
-        assert not fence.Fence.is_up(finish(fence.Fence(view.link, app.id).mark()))
+        assert not fence.Fence.is_up(run_blocking(fence.Fence(view.link, app.id).mark()))
         with pytest.raises(CheckFailed, match="stalled"):
             view.delete(["a"])
     assert app.count() == 1

@@ -23,17 +23,19 @@ import numpy as np
 
 import meanbit.migrate as steps
 from integration.migration.harness import Record, open_harness
-from meanbit.adapters.contract import Collection, Store
+from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.contract import Collection, Part, Store
 from meanbit.core.errors import CheckFailed
 from meanbit.core.exact import unit
 from meanbit.migrate.runtime import pace
+from meanbit.migrate.state import notebook
 
 ROWS, DIM = 300, 32
 # A round is kept small, since its cost is in starting processes and opening stores.
 ROUND_ROWS, BATCH = 100, 25
-READS = ("scan", "list_ids", "read", "count", "read_notes", "settings", "search", "reopen")
+READS = ("scan", "list_ids", "read", "count", "describe", "search", "open", "exists")
 WRITES = (
-    *("write", "delete", "flush", "finish", "copy_settings", "write_notes", "delete_notes"),
+    *("write", "delete", "flush", "adopt"),
     *("create", "extend", "switch", "switch_back", "restore_point"),
 )
 FAULTY_ATTEMPTS = 2
@@ -135,12 +137,17 @@ class Injector:
         self.faults, self.writer = faults, writer
         self.random, self.calls, self.tally = random.Random(faults.seed), 0, Counter()
         self.inside, self.mutex = threading.local(), threading.Lock()
-        classes = [Store, Collection]
+        classes = [Store, Collection, Part]
         for kind in classes:
             classes += [child for child in kind.__subclasses__() if child not in classes]
             for name in (*READS, *WRITES):
                 if callable(vars(kind).get(name)):
                     setattr(kind, name, self._wrap(name, vars(kind)[name]))
+        notebook.run_blocking = self._on_notes
+
+    def _on_notes(self, call):
+        with closing(call):
+            return self._wrap(call.__name__, run_blocking)(call)
 
     def _wrap(self, name, method):
         @wraps(method)

@@ -48,7 +48,7 @@ class Engine:
             self.client._client.on_shard(name, "optimize")
         else:
             time.sleep(1)  # A server reports green until its optimizer has woken.
-            store_of(self.client).open(name).finish()
+            store_of(self.client).open(name).flush(index=True)
 
     def close(self):
         if self.kind in SERVERS:

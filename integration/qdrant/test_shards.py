@@ -227,7 +227,7 @@ def test_verify_names_a_dropped_index(tmp_path, cone, field):
 def test_the_plan_counts_ram_and_disk_apart(tmp_path, cone):
     with closing(wrap(plain_shard(tmp_path / "docs", cone(120, DIM)), tmp_path / "docs")) as opened:
         store = store_of(opened)
-        alone, *_, rotated = store.options(store.open(None))
+        alone, *_, rotated = store.assess(store.open(None).describe(), None, in_place=False).options
         assert plan(opened).rows == 120
     assert alone.ram["originals"] == rotated.disk["originals"] == 120 * DIM * 4
     assert rotated.ram == {"codes": 120 * 16, "side data": 0, "graph": 2 * 120 * 64, "originals": 0}

@@ -29,6 +29,7 @@ from meanbit.migrate.reports import (
     TuningReport,
     Verification,
 )
+from meanbit.migrate.state.commands import Step
 
 _CHECKS = {True: "passed", False: "FAILED", None: "unknown"}
 
@@ -66,8 +67,10 @@ def _(plan: Plan) -> Iterator[Part]:
     if plan.steps:
         yield Text("Steps", "heading")
         for number, step in enumerate(plan.steps, 1):
-            yield from _step(f"{number}. {step}")
-    yield from _next(plan.command, "Next" if plan.should_migrate else "To migrate all the same")
+            yield from _step(step, f"{number}. ")
+    if plan.command:
+        yield Text("Next" if plan.should_migrate else "To migrate all the same", "heading")
+        yield Text(plan.command, "command")
 
 
 @view.register
@@ -159,18 +162,17 @@ def _facts(**values: str | None) -> Table:
     return Table((), [(name, value) for name, value in values.items() if value])
 
 
-def _next(step: str | None, heading: str = "Next") -> Iterator[Part]:
-    if step:
-        yield Text(heading, "heading")
-        yield from _step(step)
+def _next(step: str) -> Iterator[Part]:
+    yield Text("Next", "heading")
+    yield from _step(step)
 
 
-def _step(step: str) -> Iterator[Part]:
-    """A sentence that may end in a command, which gets a line of its own."""
-    words, colon, command = step.partition(": meanbit ")
-    yield Text(words + colon[:1], "command" if step.startswith("meanbit ") else "plain")
-    if command:
-        yield Text(f"meanbit {command}", "command")
+def _step(step: str, number: str = "") -> Iterator[Part]:
+    if isinstance(step, Step):
+        yield Text(f"{number}{step.words}:")
+        yield Text(step.command, "command")
+    else:
+        yield Text(number + step)
 
 
 def _route(source: str, target: str | None) -> str:

@@ -8,6 +8,9 @@ _URL_PASSWORD = re.compile(r"(?<=://)[^\s/:@]*(?::\S{0,512})?@(?=[\w\[])")
 _URL_KEY = re.compile(r"([?&][\w-]{0,40}(?:key|token|secret|password)=)[^\s&'\")]+", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"API_?KEY|(?:^|_)TOKEN$|PASSWORD|SECRET|CREDENTIALS$", re.IGNORECASE)
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_OPTION = re.compile(
+    r"`(alias|changes|code_bytes|codec|collection|index|rescore|scores|to|vector)(?:=([^`]+))?`"
+)
 # Hiding a shorter value would blank out ordinary words and numbers.
 _SHORTEST_SECRET = 8
 
@@ -19,9 +22,16 @@ def redact(text: str) -> str:
     return _URL_KEY.sub(r"\1***", _URL_PASSWORD.sub("***@", text))
 
 
+def with_flags(text: str) -> str:
+    """Adapters name an option as `code_bytes=8`, which here is --code-bytes 8."""
+    return _OPTION.sub(
+        lambda found: f"--{found[1].replace('_', '-')} {found[2] or ''}".rstrip(), text
+    )
+
+
 def printable(text: str) -> str:
-    """Redacted text, with control characters spelled out."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], redact(text))
+    """Redacted text, with flags for options, and control characters spelled out."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], with_flags(redact(text)))
 
 
 class RedactedStream:

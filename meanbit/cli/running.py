@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from meanbit.cli.redaction import printable, redact
+from meanbit.cli.redaction import printable, redact, with_flags
 from meanbit.cli.terminal import progress_bars, render
 from meanbit.core.errors import CheckFailed, MeanbitError
 
@@ -59,7 +59,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return redact(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    return with_flags(redact(os.fspath(value))) if isinstance(value, str | os.PathLike) else value
 
 
 def _print(result: Any, as_json: bool, report: Path | None) -> None:

@@ -1,9 +1,18 @@
-"""A whole backend in one module, with only what the store contract demands: dicts in memory."""
+"""A whole backend in one module, with little more than the contract demands: dicts in memory."""
 
 import numpy as np
 
-from meanbit.adapters.contract import Batch, Collection, Layout, NotFound, Option, Store
-from meanbit.core.errors import InputError
+from meanbit.adapters.contract import (
+    Assessment,
+    Batch,
+    Collection,
+    Layout,
+    Notes,
+    NotFound,
+    Option,
+    Store,
+)
+from meanbit.adapters.keyvalue import KeyValue
 from meanbit.core.exact import similarity, top_k
 
 SHELVES = {}
@@ -17,7 +26,7 @@ class Box(Collection):
     metric = "cosine"
 
     def __init__(self, name, dim, layout=None, space=None):
-        self.name = self.identity = name
+        self.name, self.identity = name, f"#{name}"
         self.dim, self.layout, self.space, self.rows = dim, layout, space, {}
 
     def count(self):
@@ -49,51 +58,56 @@ class Box(Collection):
         return [[held.ids[row] for row in rows] for rows in top_k(scores, k)]
 
 
+class Texts(KeyValue, dict):
+    max_text = 100_000
+
+    async def read(self, keys):
+        return {key: self[key] for key in keys if key in self}
+
+    async def write(self, texts, *, replace=True):
+        self.update(texts if replace else {**texts, **self})
+
+    async def delete(self, keys):
+        for key in keys:
+            self.pop(key, None)
+
+
+class Labels(Notes, dict):
+    def of(self, to):
+        return self.setdefault(to, Texts())
+
+    def targets(self, near=""):
+        return [to for to, texts in self.items() if texts]
+
+
 class Shelf(Store):
     def __init__(self, address):
-        self.address, self.boxes, self.aliases, self.notes = address, {}, {}, {}
+        self.address, self.boxes, self.renamed, self.notes = address, {}, {}, Labels()
 
     def open(self, name, vector=None):
-        return self.reopen(self.aliases.get(name, name))
-
-    def reopen(self, identity, vector=None):
-        if identity not in self.boxes:
-            raise NotFound(f"give -c with one of: {list(self.boxes)}")
-        return self.boxes[identity]
+        for box in self.boxes.values():
+            if name == box.identity or self.renamed.get(name, f"#{name}") == box.identity:
+                return box
+        raise NotFound(f"give one of: {list(self.boxes)}")
 
     def exists(self, name):
-        return name in self.boxes
+        return name.removeprefix("#") in self.boxes
 
-    def options(self, source):
-        size = {"originals": 4 * source.dim * source.count()}
+    def assess(self, source, to, *, in_place):
         centred = self.offer(source, Layout("centred"), in_place=False)
-        return [Option("leave it alone", None, size, size), centred]
+        return Assessment([Option("leave it alone", None, centred.ram, centred.disk), centred])
 
     def offer(self, source, wanted, *, in_place):
-        if in_place:
-            raise InputError("give --to")
-        size = {"originals": 4 * source.dim * source.count()}
+        size = {"originals": 4 * source.dim * source.rows}
         return Option("floats", Layout(wanted.scores, "none", None, "float32"), size, size)
-
-    def read_notes(self, to, keys):
-        return {key: self.notes[to, key] for key in keys if (to, key) in self.notes}
-
-    def write_notes(self, to, notes, *, replace=True):
-        for key, text in notes.items():
-            if replace or (to, key) not in self.notes:
-                self.notes[to, key] = text
-
-    def delete_notes(self, to, keys):
-        for key in keys:
-            self.notes.pop((to, key), None)
 
     def create(self, name, source, layout, space):
         return self.boxes.setdefault(name, Box(name, source.dim, layout, space))
 
     def switch(self, move):
-        self.aliases[move.name] = move.target
+        self.renamed[move.name] = move.target
         return []
 
     def switch_back(self, move):
-        self.aliases.pop(move.name, None)
+        self.renamed.pop(move.name, None)
         return []

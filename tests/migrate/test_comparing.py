@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from meanbit.adapters.contract import Batch
+from meanbit.adapters.contract import Batch, Rounding
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import InputError
 from meanbit.migrate.records.baseline import Baseline
@@ -22,7 +22,7 @@ VECTOR = np.linspace(0.1, 1, 16, dtype=np.float32)[None]
 RECORD = Batch(
     [2**64 - 1], VECTOR, extras=[{"payload": {"a": 1, "b": [0.5]}}], others=[{"image": VECTOR[0]}]
 )
-EXACT, ROUNDING = (SimpleNamespace(tolerance=share, noise=0.0) for share in (0.0, 1e-6))
+EXACT, ROUNDING = (SimpleNamespace(rounding=Rounding(share)) for share in (0.0, 1e-6))
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def test_an_unreachable_recall_stops_it(source):
 
 
 def test_a_small_disk_stops_it(source, monkeypatch):
-    monkeypatch.setattr(FileStore, "free_bytes", lambda _: 10_000)
+    monkeypatch.setattr("meanbit.migrate.study.preflight.free_bytes", lambda *_: 10_000)
     refused(source, CheckFailed, "10.0 kB is free")
 
 

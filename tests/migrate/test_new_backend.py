@@ -15,9 +15,9 @@ def test_one_module_and_one_line_in_the_registry_give_every_step(cone, monkeypat
     assert [choice.label for choice in plan(*docs).choices] == ["leave it alone", "floats"]
     assert migrate(*docs, scores="centred", to="new").rows == 300
     del source.rows[7]
-    assert [found.ids for found in verify(*docs, to="new").differences] == [[7]]
-    assert cutover(*docs, to="new").ok and shelf.open("docs").name == "new"
-    assert drift(*docs, to="new").ok and status(*docs, to="new").phase == "cut over"
+    assert [found.ids for found in verify(*docs).differences] == [[7]]
+    assert cutover(*docs).ok and shelf.open("docs").name == "new"
+    assert drift(*docs).ok and status(*docs).phase == "cut over"
     shelf.open("docs").rows[300] = vectors[300]
-    assert rollback(*docs, to="new").ok and shelf.open("docs") is source
+    assert rollback(*docs).ok and shelf.open("docs") is source
     assert source.rows.keys() == set(range(301)) - {7}

@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.contract import Batch
+from meanbit.adapters.keyvalue import FolderKeyValue
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.migrate.records.baseline import Baseline
@@ -21,10 +23,14 @@ from tests.migrate.test_comparing import ROUNDING
 
 
 @pytest.fixture
-def notes(tmp_path):
+def notes(tmp_path, monkeypatch):
     store = open_store(np.ones((1, 2)))
-    store.max_note = 7
+    monkeypatch.setattr(FolderKeyValue, "max_text", 7)
     return Notebook(store, str(tmp_path / "target"), Pace(store))
+
+
+def write(notes, texts):
+    run_blocking(notes.store.notes.of(notes.to).write(texts))
 
 
 def test_a_long_text_is_replaced_whole_or_not_at_all(notes):
@@ -40,7 +46,7 @@ def test_a_long_text_is_replaced_whole_or_not_at_all(notes):
     assert list(notes.lines("text")) == first
     notes.put_lines("text", ["short"])
     assert list(notes.lines("text")) == ["short"]
-    assert not notes.store.read_notes(notes.to, ["text-a0"])
+    assert not notes.has("text-a0")
 
 
 @pytest.mark.parametrize(
@@ -49,7 +55,7 @@ def test_a_long_text_is_replaced_whole_or_not_at_all(notes):
 )
 def test_a_damaged_text_is_refused(notes, damage):
     notes.put_lines("text", ["a" * 50])
-    notes.store.write_notes(notes.to, damage)
+    write(notes, damage)
     with pytest.raises(InputError, match="damaged"):
         list(notes.lines("text"))
 
@@ -60,7 +66,7 @@ def test_a_damaged_text_is_refused(notes, damage):
     ids=["cut", "deep", "bare", "unversioned"],
 )
 def test_damaged_state_is_refused(notes, text, match):
-    notes.store.write_notes(notes.to, {"state": text})
+    write(notes, {"state": text})
     with pytest.raises(InputError, match=match):
         load_state(notes, in_place=False)
 
@@ -88,7 +94,7 @@ def test_of_racing_runs_one_gets_the_lock(notes):
 def test_another_machine_holds_the_lock_until_its_lease_ends(notes):
     def lease(seconds):
         note = {"token": "0" * 32, "until": time.time() + seconds}
-        notes.store.write_notes(notes.to, {"lock-1": json.dumps(note)})
+        write(notes, {"lock-1": json.dumps(note)})
 
     lease(60)
     with pytest.raises(CheckFailed, match="another run is working"), lock.Lock(notes):
@@ -110,7 +116,7 @@ def test_a_run_that_lost_the_lock_stops(notes, monkeypatch):
 
 def test_notes_of_format_1_still_open(notes):
     stored = json.loads(Path(__file__).with_name("notes-v1.json").read_text())
-    notes.store.write_notes(notes.to, stored)
+    write(notes, stored)
     state = load_state(notes, in_place=False)
     assert (state.phase, state.move.to, state.layout.codec) == ("cut over", "docs-v2", "allocated")
     vectors = np.sin(np.arange(48, dtype=np.float32)).reshape(3, 16)

@@ -9,7 +9,7 @@ require("chromadb", extra="chroma")
 from chromadb.api import AsyncClientAPI, ClientAPI  # noqa: E402
 from chromadb.api.models.CollectionCommon import CollectionCommon  # noqa: E402
 
-from meanbit.adapters.blocking import finish  # noqa: E402
+from meanbit.adapters.blocking import run_blocking  # noqa: E402
 from meanbit.adapters.chroma.client import WrappedClient  # noqa: E402
 from meanbit.adapters.chroma.gateway import Options  # noqa: E402
 from meanbit.adapters.chroma.handles import (  # noqa: E402
@@ -44,5 +44,5 @@ def wrap(client: Any, *, refresh: float = 1.0, monitor: DriftMonitor | None = No
         )
     handle = handle_for(client, options)
     if isinstance(handle, WrappedCollection):
-        finish(handle._client.current())
+        run_blocking(handle._client.current())
     return handle

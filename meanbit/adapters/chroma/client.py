@@ -7,7 +7,7 @@ from chromadb.api.types import validate_metadata
 from chromadb.errors import InternalError
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import creation
 from meanbit.adapters.chroma.binding import bind, opened
 from meanbit.adapters.chroma.companion import Companion, Origin, companion_name
@@ -92,7 +92,7 @@ class WrappedClient:
         return Link(self.plain._server, self.plain.tenant, self.plain.database)
 
     def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return coroutine if self._link.is_async else finish(coroutine)
+        return coroutine if self._link.is_async else run_blocking(coroutine)
 
     async def _ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return await self._link.settle(getattr(self.plain, method)(*args, **kwargs))

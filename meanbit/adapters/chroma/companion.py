@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from pybase64 import b64decode
-
-from meanbit.adapters.chroma.forms import to_text
-from meanbit.adapters.chroma.link import Link, slices
-from meanbit.adapters.chroma.notes import MAX_NOTE, TINY_GRAPH, Notes
+from meanbit.adapters.chroma.link import Link
+from meanbit.adapters.chroma.notes import TINY_GRAPH, Notes
+from meanbit.adapters.keyvalue import read_space, write_space
 from meanbit.core.errors import SpaceError
 from meanbit.core.pending import PendingSpace
 from meanbit.core.space import Space
@@ -23,6 +21,10 @@ _HEAD = re.compile(r"([0-9a-f]{32}):(\d{1,4})")
 
 def companion_name(identity: UUID) -> str:
     return f"meanbit-space-{identity.hex}"
+
+
+def _part_key(fingerprint: str, place: int) -> str:
+    return f"part:{fingerprint}:{place}"
 
 
 @dataclass(frozen=True)
@@ -73,32 +75,21 @@ class Companion(Notes):
 
     async def publish(self, space: Space, *, replace: bool = False) -> None:
         """Store a Space. Without `replace`, the first of several racing writers wins."""
-        text = to_text(space.to_bytes())
-        parts = {
-            f"part:{space.fingerprint}:{place}": text[part]
-            for place, part in enumerate(slices(len(text), MAX_NOTE))
-        }
-        await self.write(parts)
-        head = f"{space.fingerprint}:{len(parts)}"
+        count = await write_space(self, space, lambda place: _part_key(space.fingerprint, place))
+        head = f"{space.fingerprint}:{count}"
         await self.write({"space": head}, replace=replace)
         if (await self.read(["space"]))["space"] != head:
-            await self.delete(list(parts))
+            await self.delete([_part_key(space.fingerprint, place) for place in range(count)])
 
     async def space(self) -> Space | None:
         head = (await self.read(["space"])).get("space")
         if head is None:
             return None
-        try:
-            fingerprint, count = _HEAD.fullmatch(head).groups()  # type: ignore[union-attr]
-            keys = [f"part:{fingerprint}:{place}" for place in range(int(count))]
-            parts = await self.read(keys)
-            data = b"".join(b64decode(parts.pop(key), validate=True) for key in keys)
-            space = await self.table.link.compute(Space.from_bytes, data)
-        except (AttributeError, KeyError, ValueError) as error:
-            raise SpaceError(f"the collection's stored Space is damaged. {REPAIR}") from error
-        if space.fingerprint != fingerprint:
-            raise SpaceError(f"the companion holds a different Space than it names. {REPAIR}")
-        return space
+        if found := _HEAD.fullmatch(head):
+            keys = [_part_key(found[1], place) for place in range(int(found[2]))]
+            if space := await read_space(self, found[1], keys):
+                return space
+        raise SpaceError(f"the collection's stored Space is damaged or a different one. {REPAIR}")
 
     async def tuning(self) -> Tuning | None:
         noted = await self.read(["tuning", "guard"])

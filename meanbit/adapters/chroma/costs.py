@@ -4,11 +4,7 @@ The constants are bytes a record, from `benchmarks.chroma`. Documents and the us
 the same in every layout and are left out.
 """
 
-from dataclasses import replace
-
-from meanbit.adapters.contract import Collection, Layout, Option
-from meanbit.core.checks import check_choice
-from meanbit.core.errors import InputError
+from meanbit.adapters.contract import Capabilities, Description, Layout, Option
 
 CODECS = ("allocated", "rotated", "binary-centred", "binary")
 
@@ -55,29 +51,19 @@ def compact(label: str, count: int, dim: int, layout: Layout | None) -> Option:
     )
 
 
-def offer(source: Collection, wanted: Layout, count: int) -> Option:
-    if wanted.index is not None:
-        raise InputError("--index chooses a FAISS index type. Leave it out for Chroma")
-    if wanted.rescore not in (None, "float32"):
-        raise InputError("Chroma always keeps the float32 originals. Leave --rescore out")
-    codec = wanted.codec or ("none" if wanted.scores == "centred" else CODECS[0])
-    check_choice("--codec", codec, (*CODECS, "none"))
-    layout = replace(wanted, codec=codec, rescore="float32")
-    if codec != "none":
-        return compact(f"compact, {codec}", count, source.dim, layout)
-    if wanted.scores != "centred":
-        raise InputError("--codec none changes nothing for original scores. Choose a codec")
-    if wanted.code_bytes is not None:
-        raise InputError("--code-bytes needs a codec. Give one with --codec")
-    return floats("centred floats", count, source.dim, layout)
+def offer(source: Description, wanted: Layout) -> Option:
+    layout = wanted.completed(Capabilities("Chroma", CODECS))
+    if layout.codec == "none":
+        return floats("centred floats", source.rows, source.dim, layout)
+    return compact(f"compact, {layout.codec}", source.rows, source.dim, layout)
 
 
-def options(source: Collection) -> list[Option]:
-    count, now = source.count(), source.layout
+def options(source: Description) -> list[Option]:
+    count, now = source.rows, source.layout
     if now is None or now.codec == "none":
         alone = floats("leave it alone", count, source.dim)
     else:
         kept = compact("leave it alone", count, source.dim, now)
         alone = Option(kept.label, None, kept.ram, kept.disk)
     layouts = [Layout("centred"), *(Layout("original", codec) for codec in CODECS)]
-    return [alone, *(offer(source, layout, count) for layout in layouts)]
+    return [alone, *(offer(source, layout) for layout in layouts)]

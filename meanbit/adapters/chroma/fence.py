@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from uuid import UUID
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.link import Link
 from meanbit.adapters.chroma.notes import Notes
 from meanbit.adapters.chroma.renames import FAMILIES
@@ -55,13 +55,13 @@ class Fence:
 
     @contextmanager
     def raised(self) -> Iterator[None]:
-        notes = finish(Notes.make(self._link, FAMILIES))
-        self._raised = finish(self._set(notes, _UP))
+        notes = run_blocking(Notes.make(self._link, FAMILIES))
+        self._raised = run_blocking(self._set(notes, _UP))
         try:
-            finish(outlast_sightings(self._link))
+            run_blocking(outlast_sightings(self._link))
             yield
         finally:
-            finish(self._set(notes, _DOWN))
+            run_blocking(self._set(notes, _DOWN))
 
     @asynccontextmanager
     async def merges_turn(self) -> AsyncIterator[None]:

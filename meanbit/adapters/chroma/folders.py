@@ -62,17 +62,17 @@ def obstacle(folder: Path) -> str | None:
     if users := other_users(folder):
         return (
             f"process {users[0]} has {folder} open, and an embedded Chroma store is unsafe across "
-            "processes. Stop it, give its URL if it is a server, or use --to chroma:NEW_FOLDER"
+            "processes. Stop it, give its URL if it is a server, or use `to=chroma:NEW_FOLDER`"
         )
     if _running_system(folder):
         return None
     if _is_older(folder):
         return (
             f"{folder} was written by an older Chroma, which could not read it once this one had "
-            "written to it. Copy the collection to a new folder with --to chroma:NEW_FOLDER"
+            "written to it. Copy the collection to a new folder with `to=chroma:NEW_FOLDER`"
         )
     if not (os.access(folder, os.W_OK) and os.access(folder / DATABASE, os.W_OK)):
-        return f"{folder} is read-only. Use --to chroma:NEW_FOLDER"
+        return f"{folder} is read-only. Use `to=chroma:NEW_FOLDER`"
     return None
 
 

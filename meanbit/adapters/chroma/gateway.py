@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.binding import bind, opened
 from meanbit.adapters.chroma.fence import Fence
 from meanbit.adapters.chroma.link import Link, Reply, Table
@@ -30,7 +30,7 @@ PASSED = frozenset(
 WRITES = frozenset({"_add", "_upsert", "_update", "_delete"})
 REFUSED = {
     "_search": "search() ranks inside the server, which lacks the Space. Use query()",
-    "_fork": "fork() would leave the Space behind. Copy the collection with meanbit migrate --to",
+    "_fork": "fork() would leave the Space behind. Copy the collection with meanbit migrate",
     "attach_function": "attach_function() would read the stored form of the vectors",
 }
 
@@ -114,7 +114,7 @@ class Gateway:
             raise AttributeError(method)
         if self.link.is_async:
             return lambda **arguments: self._call(method, arguments)
-        return lambda **arguments: finish(self._call(method, arguments))
+        return lambda **arguments: run_blocking(self._call(method, arguments))
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         bound = await self._follow(self.options.refresh)

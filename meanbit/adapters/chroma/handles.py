@@ -6,7 +6,7 @@ from chromadb.api.models.AsyncCollection import AsyncCollection
 from chromadb.api.models.Collection import Collection
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.compact import Compact
 from meanbit.adapters.chroma.gateway import Gateway, Options
 from meanbit.adapters.chroma.link import Link
@@ -56,16 +56,16 @@ class _Handle:
 class WrappedCollection(_Handle, Collection):  # type: ignore[override]
     @property
     def space(self) -> Space | None:
-        finish(self._client.current())
+        run_blocking(self._client.current())
         return super().space
 
     def warm(self) -> None:
         """Load a compact collection's codes now, and not on the first query."""
-        finish(self._warm())
+        run_blocking(self._warm())
 
     def freeze(self) -> Space:
         """Fit a stream's Space now, on the records that it has."""
-        return finish(self._freeze())
+        return run_blocking(self._freeze())
 
 
 class AsyncWrappedCollection(_Handle, AsyncCollection):  # type: ignore[override]

@@ -1,7 +1,7 @@
 """Calls to Chroma, the same for blocking and async clients.
 
 The adapter's logic is written once, as coroutines. Over a blocking client they never suspend,
-so `finish` runs them without an event loop.
+so `run_blocking` runs them without an event loop.
 """
 
 import asyncio

@@ -12,11 +12,11 @@ import numpy as np
 from chromadb.errors import ChromaError
 
 from meanbit.adapters.chroma.link import Link, Table, slices
+from meanbit.adapters.keyvalue import KeyValue
 from meanbit.core.errors import CheckFailed, SpaceError
 
 # Chroma Cloud takes 4,096 bytes in a value and 32 keys in a record.
 VALUE_CHARS = 4000
-MAX_NOTE = 24 * VALUE_CHARS
 PLACEHOLDER = np.ones(1, np.float32)
 # Nobody searches a graph of placeholders, so it is as small and quick to build as it can be.
 TINY_GRAPH = {"max_neighbors": 4, "ef_construction": 4}
@@ -34,8 +34,10 @@ def notes_name(subject: str) -> str:
     return f"meanbit-notes-{hashlib.sha256(subject.encode()).hexdigest()[:32]}"
 
 
-class Notes:
-    """ASCII texts of up to `MAX_NOTE` characters. A key's kind is the part before any colon."""
+class Notes(KeyValue):
+    """A key's kind is the part before any colon."""
+
+    max_text = 24 * VALUE_CHARS
 
     def __init__(self, table: Table) -> None:
         self.table = table
@@ -75,15 +77,15 @@ class Notes:
         """The keys of one kind, oldest first."""
         return await self.table.ids(where={"kind": kind})
 
-    async def write(self, notes: Mapping[str, str], *, replace: bool = True) -> None:
+    async def write(self, texts: Mapping[str, str], *, replace: bool = True) -> None:
         """Without `replace`, the first writer of a key wins: Chroma ignores a second `add`."""
-        keys = list(notes)
+        keys = list(texts)
         for part in slices(len(keys), _NOTES_PER_CALL):
             await self.table.write(
                 "_upsert" if replace else "_add",
                 ids=keys[part],
                 embeddings=[PLACEHOLDER] * len(keys[part]),
-                metadatas=[_record(key, notes[key]) for key in keys[part]],
+                metadatas=[_record(key, texts[key]) for key in keys[part]],
             )
 
     async def delete(self, keys: Sequence[str]) -> None:

@@ -2,26 +2,41 @@
 
 import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import chromadb
 import httpx
 from chromadb.api import ClientAPI
 from chromadb.errors import ChromaError, NotFoundError, RateLimitError
+from chromadb.types import Collection as Model
 
-from meanbit.adapters import signposts
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import costs, creation, folders, renames, servers
 from meanbit.adapters.chroma.client import WrappedClient
 from meanbit.adapters.chroma.link import Link
-from meanbit.adapters.chroma.notes import MAX_NOTE, Notes, is_hidden, notes_name
-from meanbit.adapters.chroma.settings import check_metadata
+from meanbit.adapters.chroma.notes import Notes as Book
+from meanbit.adapters.chroma.notes import is_hidden, notes_name
+from meanbit.adapters.chroma.settings import Schema, check_metadata
 from meanbit.adapters.chroma.view import View
-from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
+from meanbit.adapters.contract import (
+    Assessment,
+    Check,
+    Collection,
+    Description,
+    Folders,
+    Layout,
+    Move,
+    Notes,
+    NotFound,
+    Option,
+    Renames,
+    Store,
+)
+from meanbit.adapters.keyvalue import KeyValue
 from meanbit.core.errors import InputError
 from meanbit.core.space import Space
 
@@ -73,7 +88,7 @@ def store_of(client: Any) -> Store:
 class ChromaStore(Store):
     scheme = "chroma"
     threads = True
-    max_note = MAX_NOTE
+    deploy = "Deploy wrap(client) in every application. It changes nothing as yet."
     pause = (
         "Pause every writer: Chroma swaps the names in two steps, and an unwrapped client's open "
         "handle goes on writing to the old collection until it is restarted."
@@ -84,7 +99,6 @@ class ChromaStore(Store):
     ) -> None:
         """Either a client, or a folder that is opened on first use."""
         self._client, self._cleanup, self._write = client, cleanup, write
-        self._notes: dict[str, Notes] = {}
         settings = client and client.get_settings()
         if folder is None and settings.chroma_server_host:
             url = servers.shown_url(client._server._api_url, client.tenant, client.database)
@@ -93,11 +107,13 @@ class ChromaStore(Store):
             self._folder = folder or (
                 Path(settings.persist_directory) if settings.is_persistent else None
             )
-            self.address = f"{SCHEME}{self._folder}" if self._folder else "STORE"
+            self.address = f"{SCHEME}{self._folder}" if self._folder else ""
         self._obstacle = self._folder and folders.obstacle(self._folder)
         self._refusal = self._obstacle or (None if write else "this store was opened only to read")
+        self.notes, self.renames = _Notes(self), _Renames(self)
+        self.folders = _Folder(self, self._folder.resolve()) if self._folder else None
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
     def is_transient(self, error: BaseException) -> bool:
@@ -131,131 +147,73 @@ class ChromaStore(Store):
 
     def open(self, name: str | None, vector: str | None = None) -> Collection:
         if vector is not None:
-            raise InputError("a Chroma record has one vector. Leave --vector out")
-        models = {m.name: m for m in finish(self._link.models()) if not is_hidden(m.name)}
+            raise InputError("a Chroma record has one vector. Leave `vector` out")
+        if name and name.endswith(_RESTORED):
+            return self._restored(name.removesuffix(_RESTORED))
+        models = {m.name: m for m in self._models() if not is_hidden(m.name)}
+        if model := next((m for m in models.values() if str(m.id) == name), None):
+            return View(self._link, model, self._refusal)
         if name is None and len(models) == 1:
             (name,) = models
         if name not in models:
-            problem = "choose a collection with -c" if name is None else f"no collection {name!r}"
+            problem = "give a `collection`" if name is None else f"no collection {name!r}"
             raise NotFound(f"{problem}. {self.address} has: {', '.join(sorted(models)) or 'none'}")
         view = View(self._link, models[name], self._refusal)
         if not view.dim:
             raise InputError(f"collection {name!r} is empty. Add vectors to it first")
         return view
 
-    def reopen(self, identity: str, vector: str | None = None) -> Collection:
-        if identity.endswith(_RESTORED):
-            return self._restored(identity.removesuffix(_RESTORED))
-        model = None if self._unborn else finish(self._link.find_by_id(identity))
-        if model is None:
-            raise NotFound(f"the collection with the id {identity} is gone from {self.address}")
-        return View(self._link, model, self._refusal)
-
     def exists(self, name: str) -> bool:
-        return not self._unborn and finish(self._link.find(name)) is not None
+        if name.endswith(_RESTORED):
+            return self._restored_folder(name.removesuffix(_RESTORED)).exists()
+        return any(name in (model.name, str(model.id)) for model in self._models())
+
+    def _models(self) -> list[Model]:
+        return [] if self._unborn else run_blocking(self._link.models())
 
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         if not to.startswith(SCHEME):
             if not _NAME.fullmatch(to) or is_hidden(to):
                 raise InputError(
-                    "--to must be chroma:PATH for a new folder, or a collection's name: 3 to 512 "
+                    "`to` must be chroma:PATH for a new folder, or a collection's name: 3 to 512 "
                     "letters, digits or any of . _ -, with a letter or digit at each end"
                 )
             return self, to
         other = _open(to, write=write, must_exist=False)
         here, there = self._folder, other._folder
         if other.address == self.address or (here and there and here.resolve() == there.resolve()):
-            other.close()
-            raise InputError("--to names the source's own store. Give a collection's name instead")
+            other._cleanup.close()
+            raise InputError("`to` names the source's own store. Give a collection's name instead")
         return other, ""
 
-    def target_for(self, source: Collection) -> Iterator[str]:
-        if not (self._obstacle and self._folder):
-            return super().target_for(source)
-        folder = self._folder.resolve()
-        beside = folder.parent if os.access(folder.parent, os.W_OK) else Path.cwd()
-        places = (beside / f"{folder.name}-v{number}" for number in count(2))
-        return (f"{SCHEME}{place}" for place in places if not place.exists())
-
-    def options(self, source: Collection) -> list[Option]:
-        return costs.options(source)
-
-    def offer(self, source: Collection, wanted: Layout, *, in_place: bool) -> Option:
-        if in_place:
-            raise InputError("Chroma cannot migrate in place. Give a target with --to")
-        return costs.offer(source, wanted, source.count())
-
-    def checks(self, source: Collection, *, in_place: bool) -> list[Check]:
+    def assess(self, source: Description, to: str | None, *, in_place: bool) -> Assessment:
+        options = costs.options(source)
         if self._folder is None:
-            schemas = isinstance(source, View) and bool(source.model().serialized_schema)
-            detail = "has schemas" if schemas else "is too old: upgrade it to Chroma 1.5 or later"
             rights = "Chroma cannot say; we need to create, rename and write collections"
-            return [
-                Check("server version", schemas, f"the server {detail}"),
-                Check("rights", None, rights),
-            ]
+            return Assessment(options, [Check("rights", None, rights)])
         if self._obstacle:
-            return [Check("folder", False, self._obstacle)]
+            folder = self._folder.resolve()
+            beside = folder.parent if os.access(folder.parent, os.W_OK) else Path.cwd()
+            places = (beside / f"{folder.name}-v{number}" for number in count(2))
+            names = (f"{SCHEME}{place}" for place in places if not place.exists())
+            return Assessment(options, [Check("folder", False, self._obstacle)], names)
+        check = Check("folder", True, "no other process is seen to have it open")
         if folders.other_users(self._folder) is None:
-            return [Check("folder", None, "make sure that no other process has the folder open")]
-        return [Check("folder", True, "no other process is seen to have it open")]
+            check = Check("folder", None, "make sure that no other process has the folder open")
+        return Assessment(options, [check])
 
-    def free_bytes(self) -> int | None:
-        if self._folder is None:
-            return None
-        folder = self._folder.resolve()
-        return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+    def offer(self, source: Description, wanted: Layout, *, in_place: bool) -> Option:
+        return costs.offer(source, wanted)
 
-    def _notes_of(self, to: str) -> Notes | None:
-        unseen = to not in self._notes and not self._unborn
-        if unseen and (notes := finish(Notes.find(self._link, notes_name(to)))):
-            self._notes[to] = notes
-        return self._notes.get(to)
-
-    def read_notes(self, to: str, keys: Sequence[str]) -> dict[str, str]:
-        notes = self._notes_of(to)
-        return {} if notes is None else finish(notes.read(keys))
-
-    def write_notes(self, to: str, notes: Mapping[str, str], *, replace: bool = True) -> None:
-        link = self._link_to_write
-        book = self._notes_of(to) or finish(Notes.make(link, notes_name(to), {"to": to}))
-        finish(book.write(notes, replace=replace))
-
-    def delete_notes(self, to: str, keys: Sequence[str]) -> None:
-        if self._link_to_write and (notes := self._notes_of(to)):
-            finish(notes.delete(keys))
-
-    def noted(self) -> list[str]:
-        models = [] if self._unborn else finish(self._link.models())
-        subjects = ((model.name, (model.metadata or {}).get("to")) for model in models)
-        return [to for name, to in subjects if isinstance(to, str) and name == notes_name(to)]
-
-    def locate(self, name: str) -> str:
-        return f"{SCHEME}{self._folder.resolve()}" if self._folder else self.address
-
-    def signpost(self, source: str, there: Store, to: str) -> bool:
-        if there is self:
-            return True
-        if not (self._folder and isinstance(there, ChromaStore) and there._folder):
-            return False
-        return signposts.post(self._folder.resolve(), there._folder.resolve(), source)
-
-    def leads(self, identity: str) -> list[str]:
-        if self._folder is None:
-            return []
-        found = signposts.follow(self._folder.resolve(), folders.is_store, identity)
-        return [f"{SCHEME}{folder}" for folder in found]
-
-    def create(self, name: str, source: Collection, layout: Layout, space: Space) -> Collection:
-        if not isinstance(source, View):
-            raise InputError("a Chroma target needs a Chroma source")
-        link = self._link_to_write
+    def create(self, name: str, source: Description, layout: Layout, space: Space) -> Collection:
+        link, own = self._link_to_write, source.details
         if not self.exists(name):
-            metadata = source.model().metadata
-            check_metadata(metadata)
+            check_metadata(metadata := source.settings.get("metadata") or None)
+            usual = Schema(chromadb.Schema().serialize_to_json())
+            schema = own.schema() if isinstance(own, View) else usual
             # The same draft each time, so that a killed call leaves nothing behind for long.
             draft = notes_name(name).replace("-notes-", "-draft-")
-            finish(creation.create(link, name, space, source.schema(), metadata, draft))
+            run_blocking(creation.create(link, name, space, schema, metadata, draft))
         return self.open(name)
 
     def switch(self, move: Move) -> list[str]:
@@ -283,34 +241,97 @@ class ChromaStore(Store):
     def _hand_over(self, move: Move, giver: str, taker: str, aside: str) -> None:
         strays = renames.stray_prefix(move.name, move.target)
         link = self._link_to_write
-        finish(
+        run_blocking(
             renames.hand_over(link, move.name, giver=giver, taker=taker, aside=aside, strays=strays)
         )
 
-    def strays(self, move: Move) -> list[Collection]:
-        prefix, link = renames.stray_prefix(move.name, move.target), self._link
-        models = (model for model in finish(link.models()) if model.name.startswith(prefix))
-        views = (View(link, model, self._refusal) for model in models)
-        return [view for view in views if view.count()]
-
-    def restore_point(self, move: Move) -> Collection:
-        if self._obstacle and self._folder and not folders.other_users(self._folder):
-            return self._restored(move.source, make=self._write)
-        return self.reopen(move.source)
-
-    def _restored(self, identity: str, *, make: bool = False) -> Collection:
-        """The collection in a lasting copy of a folder that must itself stay as it is."""
+    def _restored_folder(self, identity: str) -> Path:
         if self._folder is None or not re.fullmatch(r"[0-9a-f-]{36}", identity):
             raise InputError("the migration's saved state names a restored copy that cannot exist")
         folder = self._folder.resolve()
-        copy = folder.with_name(f"{folder.name}-restored-{identity[:8]}")
-        if make and not copy.exists():
+        return folder.with_name(f"{folder.name}-restored-{identity[:8]}")
+
+    def _restored(self, identity: str, *, make: bool = False) -> Collection:
+        """The collection in a lasting copy of a folder that must itself stay as it is."""
+        copy = self._restored_folder(identity)
+        if make and self._folder and not copy.exists():
             partial = copy.with_name(f"{copy.name}.partial")
-            folders.copy_store(folder, partial)
+            folders.copy_store(self._folder.resolve(), partial)
             with ExitStack() as cleanup:
                 folders.open_folder(partial, cleanup)
             partial.rename(copy)
         store = self._cleanup.enter_context(open_store(f"{SCHEME}{copy}", write=self._write))
-        view = store.reopen(identity)
+        view = store.open(identity)
         view.identity = identity + _RESTORED
         return view
+
+
+class _Notes(Notes):
+    def __init__(self, store: ChromaStore) -> None:
+        self._store = store
+        self._books: dict[str, _TargetNotes] = {}
+
+    def of(self, to: str) -> KeyValue:
+        return self._books.setdefault(to, _TargetNotes(self._store, to))
+
+    def targets(self, near: str = "") -> list[str]:
+        subjects = ((each.name, (each.metadata or {}).get("to")) for each in self._store._models())
+        return [to for name, to in subjects if isinstance(to, str) and name == notes_name(to)]
+
+
+class _TargetNotes(KeyValue):
+    """A hidden collection, which the first write makes."""
+
+    max_text = Book.max_text
+
+    def __init__(self, store: ChromaStore, to: str) -> None:
+        self._store, self._to = store, to
+        self._book: Book | None = None
+
+    async def _found(self) -> Book | None:
+        if self._book is None and not self._store._unborn:
+            self._book = await Book.find(self._store._link, notes_name(self._to))
+        return self._book
+
+    async def read(self, keys: Sequence[str]) -> dict[str, str]:
+        return await book.read(keys) if (book := await self._found()) else {}
+
+    async def write(self, texts: Mapping[str, str], *, replace: bool = True) -> None:
+        link, to = self._store._link_to_write, self._to
+        book = await self._found() or await Book.make(link, notes_name(to), {"to": to})
+        await book.write(texts, replace=replace)
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        if self._store._link_to_write and (book := await self._found()):
+            await book.delete(keys)
+
+
+class _Renames(Renames):
+    def __init__(self, store: ChromaStore) -> None:
+        self._store = store
+
+    def set_aside(self, move: Move) -> list[Collection]:
+        store, prefix = self._store, renames.stray_prefix(move.name, move.target)
+        found = (store.open(str(m.id)) for m in store._models() if m.name.startswith(prefix))
+        return [collection for collection in found if collection.count()]
+
+
+class _Folder(Folders):
+    shared = True
+
+    def __init__(self, store: ChromaStore, path: Path) -> None:
+        self._store, self._path = store, path
+
+    def path_of(self, name: str) -> Path:
+        return self._path
+
+    def address_of(self, path: Path) -> str:
+        return f"{SCHEME}{path}"
+
+    def is_target(self, path: Path) -> bool:
+        return folders.is_store(path)
+
+    def restore_point(self, move: Move) -> Collection | None:
+        if self._store._obstacle and not folders.other_users(self._path):
+            return self._store._restored(move.source, make=self._store._write)
+        return None

@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.binding import bind
 from meanbit.adapters.chroma.compact import Compact
 from meanbit.adapters.chroma.fence import Fence
@@ -18,7 +19,16 @@ from meanbit.adapters.chroma.forms import damage, refuse_our_keys, users_part
 from meanbit.adapters.chroma.link import Link, Reply, Table, only, rows_of, slices
 from meanbit.adapters.chroma.settings import DISTANCES, Schema, users_model
 from meanbit.adapters.chroma.upgraded import to_distances
-from meanbit.adapters.contract import Batch, Collection, Id, Layout
+from meanbit.adapters.contract import (
+    Batch,
+    Collection,
+    Description,
+    Id,
+    Layout,
+    Rounding,
+    ScoreScale,
+    TunedByCandidates,
+)
 from meanbit.core.checks import Floats, Metric
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.exact import similarity
@@ -34,7 +44,7 @@ _OLD_KEYS = {
 }
 
 
-class View(Collection):
+class View(Collection, TunedByCandidates):
     def __init__(self, link: Link, model: Model, refusal: str | None = None) -> None:
         """`refusal` is why the collection cannot be written, if it cannot."""
         self.link, self.table, self._refusal = link, Table(link, model.id), refusal
@@ -42,20 +52,21 @@ class View(Collection):
         self._fence = Fence(link, model.id)
         # While fenced: each record as it was first read. None: it did not exist.
         self._as_read: dict[str, Any] | None = None
-        self.state = state = finish(bind(link, model))
+        self.state = state = run_blocking(bind(link, model))
         if state is None:
             self.dim = model.dimension or 0
             self.metric = self._true_metric(model)
-            self.tolerance = 1e-6 * (self.metric == "cosine")
-            self.max_batch = finish(link.write_limit())
+            self.rounding = Rounding(1e-6 * (self.metric == "cosine"))
+            self.max_batch = run_blocking(link.write_limit())
             return
         self.dim, self.metric, self.space = state.plan.dim, state.plan.metric, state.space
-        self.max_batch = finish(state.batch_rows())
+        self.max_batch = run_blocking(state.batch_rows())
+        self.tuning = self if isinstance(state, Compact) else None
         if space := self.space:
             size = space.code_bytes if space.codec else None
             self.layout = Layout(space.scores, space.codec or "none", size, "float32")
             if space.codec is None and space.invertible:
-                self.tolerance, self.noise = 2e-6, np.float32(2e-6) * np.abs(space.mean)
+                self.rounding = Rounding(2e-6, np.float32(2e-6) * np.abs(space.mean))
 
     def _true_metric(self, model: Model) -> Metric:
         """Ask the index itself: metadata can be erased, and old stores always report "l2"."""
@@ -63,7 +74,7 @@ class View(Collection):
         said = {name: metric for metric, name in DISTANCES.items()}[index.get("space") or "l2"]
         if said != "euclid" or not self.dim:
             return said
-        reply = finish(self.table.get(include=["embeddings"], limit=16))
+        reply = run_blocking(self.table.get(include=["embeddings"], limit=16))
         vectors = np.asarray(reply["embeddings"], np.float32).reshape(-1, self.dim)
         usable = vectors[np.abs(vectors).max(axis=1, initial=0) > 0]
         probes = np.outer([1, -3], usable[0] if len(usable) else np.ones(self.dim))
@@ -83,23 +94,24 @@ class View(Collection):
         call = self.table.call(
             "_query", query_embeddings=list(queries), n_results=k, include=include
         )
-        reply: Reply = finish(call)
+        reply: Reply = run_blocking(call)
         return reply
 
-    def to_score(self, reported: float) -> float:
-        return float(to_distances(reported, self.metric))
+    @property
+    def scale(self) -> ScoreScale:  # type: ignore[override]
+        def either_way(value: float) -> float:
+            return float(to_distances(value, self.metric))
 
-    def from_score(self, score: float) -> float:
-        return self.to_score(score)
+        return ScoreScale(either_way, either_way)
 
     def count(self) -> int:
-        return finish(self.table.count())
+        return run_blocking(self.table.count())
 
     def list_ids(self, cursor: Any, limit: int) -> tuple[list[Id], Any]:
         offset, window, place = cursor or (0, None, 0)
         size = min(_WINDOW, self.link.read_limit)
         if window is None:
-            window = finish(self.table.get(limit=size, offset=offset))["ids"]
+            window = run_blocking(self.table.get(limit=size, offset=offset))["ids"]
         ids = window[place : place + limit]
         if place + limit < len(window):
             return ids, (offset, window, place + limit)
@@ -107,7 +119,7 @@ class View(Collection):
 
     def read(self, ids: Sequence[Id], *, check: bool = False) -> Batch:
         form = None if self.state is None else self.state.form
-        reply = finish(self._stored(_names(ids)))
+        reply = run_blocking(self._stored(_names(ids)))
         if self._as_read is not None:
             self._as_read = _contents(_names(ids), reply) | self._as_read
         stale = sound = None
@@ -156,13 +168,13 @@ class View(Collection):
     def write(self, encoded: Any) -> None:
         self._check_writable()
         for part in slices(len(encoded["ids"]), self.max_batch):
-            finish(self._unless_changed(self._replace, rows_of(encoded, part)))
+            run_blocking(self._unless_changed(self._replace, rows_of(encoded, part)))
         if isinstance(self.state, Compact):
-            finish(self.state.guard_recall(self.state.form.originals(encoded)[0]))
+            run_blocking(self.state.guard_recall(self.state.form.originals(encoded)[0]))
 
     def delete(self, ids: Sequence[Id]) -> None:
         self._check_writable()
-        finish(self._unless_changed(self._delete, {"ids": _names(ids)}))
+        run_blocking(self._unless_changed(self._delete, {"ids": _names(ids)}))
 
     @contextmanager
     def fenced(self) -> Iterator[None]:
@@ -228,23 +240,21 @@ class View(Collection):
         if self.state is None:
             return list(self._native_query(queries, k, [])["ids"])
         effort = {"candidates": candidates} if isinstance(self.state, Compact) else {}
-        return list(finish(self.state.query(queries, k, [], 0, **effort))["ids"])
+        return list(run_blocking(self.state.query(queries, k, [], 0, **effort))["ids"])
 
     def candidates(self, k: int) -> int | None:
-        if not isinstance(self.state, Compact):
-            return None
-        self.state.follower.tuning = finish(self.state.companion.tuning())
+        assert isinstance(self.state, Compact)
+        self.state.follower.tuning = run_blocking(self.state.companion.tuning())
         return self.state.candidates(k, self.count())
 
     def set_candidates(self, candidates: int, k: int) -> None:
-        if not isinstance(self.state, Compact):
-            return super().set_candidates(candidates, k)
+        assert isinstance(self.state, Compact)
         self._check_writable()
-        return finish(self.state.set_candidates(candidates, k))
+        return run_blocking(self.state.set_candidates(candidates, k))
 
     def model(self) -> Model:
         """The collection's settings as they are now, with nothing of ours."""
-        model = finish(self.link.find_by_id(self.table.id))
+        model = run_blocking(self.link.find_by_id(self.table.id))
         if model is None:
             raise InputError(f"collection {self.name!r} has been deleted")
         return model if self.state is None else users_model(model, self.state.origin.graph)
@@ -259,7 +269,10 @@ class View(Collection):
         schema.set_distance(DISTANCES[self.metric])
         return schema
 
-    def settings(self) -> dict[str, Any]:
+    def describe(self) -> Description:
+        return replace(super().describe(), settings=self._settings(), details=self)
+
+    def _settings(self) -> dict[str, Any]:
         schema = self.schema()
         return {
             "metadata": self.model().metadata or {},
@@ -269,8 +282,9 @@ class View(Collection):
             **{f"index {key}": on for key, on in schema.indexes().items()},
         }
 
-    def copy_settings(self, source: Collection) -> None:
-        wanted, own = source.settings(), self.settings()
+    def adopt(self, source: Description) -> None:
+        own = self._settings()
+        wanted = own | source.settings
         changes: dict[str, Any] = {"new_metadata": None}
         if wanted["metadata"] != own["metadata"] and (wanted["metadata"] or self.state):
             changes["new_metadata"] = wanted["metadata"]
@@ -279,7 +293,7 @@ class View(Collection):
         if any(value is not None for value in changes.values()):
             self._check_writable()
             modify = self.state.modify(**changes) if self.state else None
-            finish(modify or self.link.call("_modify", id=self.table.id, **changes))
+            run_blocking(modify or self.link.call("_modify", id=self.table.id, **changes))
 
 
 def _names(ids: Sequence[Id]) -> list[str]:

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from meanbit.adapters.contract import Layout, Option
-from meanbit.core.checks import check_choice
+from meanbit.adapters.contract import Capabilities, Layout, Option
 from meanbit.core.codecs import SIGN_CODECS
-from meanbit.core.errors import InputError
 
 BINARY_INDEXES = ("binary-flat", "binary-ivf", "binary-hnsw")
 HNSW_NEIGHBOURS = 32
@@ -13,32 +11,11 @@ MAX_HAMMING_CANDIDATES = 8192
 
 _RESCORE_BYTES = {"float32": 4, "float16": 2, "int8": 1, "none": 0}
 _ROW_BYTES = {None: 4, "binary-ivf": 8}  # for the number of a row that is kept out of order
+_DISK = "The disk in use grows, since the originals are kept for rescoring."
+CAPABILITIES = Capabilities(
+    "FAISS", ("allocated", *SIGN_CODECS), tuple(_RESCORE_BYTES), BINARY_INDEXES
+)
 _LOAD_LINE = "Applications open the target with meanbit.adapters.faiss.read_index(path)."
-
-
-def complete(wanted: Layout) -> Layout:
-    """Fill in the defaults, and refuse flags that do not go together."""
-    check_choice("--index", wanted.index, (None, *BINARY_INDEXES))
-    usual = "rotated" if wanted.index else "none" if wanted.scores == "centred" else "allocated"
-    codec, rescore = wanted.codec or usual, wanted.rescore or "float32"
-    check_choice("--codec", codec, ("none", *SIGN_CODECS, "allocated"))
-    check_choice("--rescore", rescore, tuple(_RESCORE_BYTES))
-    if wanted.index and codec not in SIGN_CODECS:
-        raise InputError(
-            f"--index {wanted.index} compares sign bits, so it cannot hold --codec {codec}. "
-            "Choose --codec rotated or binary-centred, or leave out --index"
-        )
-    if wanted.index and rescore == "none":
-        raise InputError(
-            f"--index {wanted.index} gives Hamming distances, and needs rescoring to give scores. "
-            "Choose --rescore int8, or leave out --index"
-        )
-    if codec == "none":
-        if wanted.scores == "original":
-            raise InputError("--scores original with --codec none changes nothing. Choose a codec")
-        if wanted.code_bytes is not None or rescore != "float32":
-            raise InputError("--code-bytes and --rescore apply to codes. Choose a --codec")
-    return Layout(wanted.scores, codec, wanted.code_bytes, rescore, wanted.index)
 
 
 class Size(NamedTuple):
@@ -62,15 +39,16 @@ def option_for(layout: Layout, size: Size) -> Option:
     if layout.index == "binary-hnsw":
         ram["graph"] = count * (8 * HNSW_NEIGHBOURS + 16)
     disk = {**ram, "originals": count * dim * _RESCORE_BYTES[layout.rescore or "float32"]}
+    notices = [_LOAD_LINE, *[_DISK] * (layout.rescore == "float32")]
     if layout.index is None:
-        return Option(f"{layout.codec} codes", layout, ram, disk, "codes", notices=[_LOAD_LINE])
+        return Option(f"{layout.codec} codes", layout, ram, disk, "codes", notices=notices)
     return Option(
         f"{layout.codec} codes in {layout.index}",
         layout,
         ram,
         disk,
         "hamming",
-        notices=[_LOAD_LINE],
+        notices=notices,
         max_candidates=MAX_HAMMING_CANDIDATES,
     )
 
@@ -81,4 +59,4 @@ def all_options(size: Size) -> list[Option]:
         *(Layout("original", codec) for codec in ("binary-centred", "rotated", "allocated")),
         Layout("original", "rotated", index="binary-flat"),
     ]
-    return [option_for(complete(layout), size) for layout in wanted]
+    return [option_for(layout.completed(CAPABILITIES), size) for layout in wanted]

@@ -1,13 +1,14 @@
 """A plain FAISS index or a file of vectors, as a collection of the store contract."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
 
-from meanbit.adapters.contract import Batch, Collection, Id
+from meanbit.adapters.contract import Batch, Collection, Description, Id, Rounding, ScoreScale
 from meanbit.adapters.faiss.contents import Contents, contents_of, contents_of_file, map_afresh
 from meanbit.adapters.faiss.engine import from_score, to_score
 from meanbit.adapters.faiss.natives import write_native
@@ -26,11 +27,15 @@ class FaissCollection(Collection):
     metric_type: int
     renumbers: bool
 
-    def to_score(self, reported: float) -> float:
-        return float(to_score(reported, self.metric, self.metric_type))
+    @property
+    def scale(self) -> ScoreScale:  # type: ignore[override]
+        units = self.metric, self.metric_type
+        return ScoreScale(
+            lambda x: float(to_score(x, *units)), lambda x: float(from_score(x, *units))
+        )
 
-    def from_score(self, score: float) -> float:
-        return float(from_score(score, self.metric, self.metric_type))
+    def describe(self) -> Description:
+        return replace(super().describe(), details=self)
 
 
 class PlainCollection(FaissCollection):
@@ -49,7 +54,7 @@ class PlainCollection(FaissCollection):
             isinstance(faiss.downcast_index(each), faiss.IndexPreTransform)
             for each in contents.owners
         )
-        self.noise = 2e-6 * transformed
+        self.rounding = Rounding(noise=2e-6 * transformed)
         self._ids = contents.ids if labels is None else labels
         rising = labels is None and (self._ids[1:] > self._ids[:-1]).all()
         self._order = None if rising else np.argsort(self._ids, kind="stable")
@@ -139,7 +144,7 @@ def of_file(path: Path, vector: str | None) -> PlainCollection:
         collection.vector = vector
         return collection
     if vector is not None:
-        raise InputError("a FAISS index has one vector for each id. Leave out --vector")
+        raise InputError("a FAISS index has one vector for each id. Leave `vector` out")
     return PlainCollection(str(path), *contents_of_file(path))
 
 
@@ -150,7 +155,7 @@ class RestoredCollection(FaissCollection):
         self.name = self.identity = str(path)
         self.dim, self.metric, self.lossy = source.dim, source.metric, source.lossy
         self.metric_type, self.renumbers = source.metric_type, source.renumbers
-        self._path, self.noise = path, source.noise
+        self._path, self.rounding = path, source.rounding
         start = of_file(path, None) if path.exists() else source
         held = start.scan(None, start.count())[0]
         self._records = dict(zip(held.ids, held.vectors, strict=True))
@@ -182,7 +187,7 @@ class RestoredCollection(FaissCollection):
             self._records.pop(each, None)
         self._changed.update(ids)
 
-    def flush(self) -> None:
+    def flush(self, *, index: bool = False) -> None:
         if self._changed:
             self._save()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.contract import Batch, Id
+from meanbit.adapters.contract import Batch, Id, Rounding, TunesItself
 from meanbit.adapters.faiss import layouts
 from meanbit.adapters.faiss.centred import fits_one_file
 from meanbit.adapters.faiss.documents import documents_of
@@ -21,7 +21,17 @@ from meanbit.core.vectors import VectorFile
 _ROWS_AT_ONCE, _QUERIES_AT_ONCE = 256, 4
 
 
-class UpgradedCollection(FaissCollection):
+def _rounding(space: Space, kind: Any) -> Rounding:
+    if fits_one_file(space):
+        return Rounding(1e-6, np.float32(1e-6) * np.abs(space.mean))
+    if kind != "none":
+        return Rounding(coarsen=VectorFile.empty(space, kind).rounded)
+    # A rotation's rounding depends on the batch, and can flip a few signs.
+    noise = 8 / space.dim if space.codec == "rotated" else 1e-6
+    return Rounding(0, noise, lambda rows: space.decode(space.encode(rows)) if len(rows) else rows)
+
+
+class UpgradedCollection(FaissCollection, TunesItself):
     """Writes are held in the index until `flush`. Deleting never renumbers."""
 
     def __init__(self, identity: str, index: UpgradedIndex, path: Path | None) -> None:
@@ -32,24 +42,13 @@ class UpgradedCollection(FaissCollection):
         self._by_label = {label: number for number, label in index.labels.items()}
         if isinstance(index.space, Space):
             self.space, self.layout = index.space, layouts.layout_of(index.engine)
-            if fits_one_file(self.space):
-                self.tolerance, self.noise = 1e-6, np.float32(1e-6) * np.abs(self.space.mean)
-            elif self.layout.rescore == "none":
-                # A rotation's rounding depends on the batch, and can flip a few signs.
-                self.noise = 8 / self.dim if self.space.codec == "rotated" else 1e-6
+            self.rounding = _rounding(self.space, self.layout.rescore)
+            self.tuning = None if self.layout.rescore == "none" else self
             if self.layout.rescore != "float32":
                 self.lossy = (
-                    f"This index was written with --rescore {self.layout.rescore}, so the vectors "
+                    f"This index was written with `rescore={self.layout.rescore}`, so the vectors "
                     "read from it are lossy."
                 )
-
-    def as_stored(self, vectors: Floats) -> Floats:
-        kind: Any = self.layout and self.layout.rescore
-        if self.space is None or kind == "float32" or not len(vectors):
-            return vectors
-        if kind == "none":
-            return self.space.decode(self.space.encode(vectors))
-        return VectorFile.empty(self.space, kind).rounded(vectors)
 
     def count(self) -> int:
         return self.index.ntotal
@@ -85,7 +84,7 @@ class UpgradedCollection(FaissCollection):
             raise InputError(
                 f"{self.name} was saved with the documents in {documents.name}, and meanbit "
                 "carries only vectors, so it was left as it is. Repeat the source's changes "
-                "through the framework. After a cut-over, --changes discard then settles them"
+                "through the framework. After a cut-over, `changes=discard` then settles them"
             )
 
     def write(self, encoded: Batch) -> None:
@@ -112,7 +111,7 @@ class UpgradedCollection(FaissCollection):
             self.index.next_key = int(self.index.engine.ids.max(initial=-1)) + 1
         self._changed = True
 
-    def flush(self) -> None:
+    def flush(self, *, index: bool = False) -> None:
         if self._changed and self._path is not None:
             write_index(self.index, self._path)
         self._changed = False
@@ -136,11 +135,7 @@ class UpgradedCollection(FaissCollection):
         tuning = getattr(self.index.engine, "tuning", None)
         return None if tuning is None else max(k, tuning.candidates * k // tuning.k)
 
-    def tune_index(self, queries: Floats | None, recall: float, k: int) -> bool:
-        if not self.index.ntotal or (self.layout and self.layout.rescore == "none"):
-            return False
-        if self.index.tune(recall, queries, k) is None:
-            return False
-        self._changed = True
-        self.flush()
-        return True
+    def tune(self, queries: Floats | None, recall: float, k: int) -> None:
+        if self.index.ntotal and self.index.tune(recall, queries, k) is not None:
+            self._changed = True
+            self.flush()

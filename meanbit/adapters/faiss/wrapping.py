@@ -12,7 +12,7 @@ from meanbit.adapters.faiss.contents import Contents, contents_of
 from meanbit.adapters.faiss.engine import Engine
 from meanbit.adapters.faiss.layouts import engine_for
 from meanbit.adapters.faiss.numbering import Numbering
-from meanbit.adapters.faiss.options import complete
+from meanbit.adapters.faiss.options import CAPABILITIES
 from meanbit.adapters.faiss.saving import read_index
 from meanbit.adapters.faiss.warming import Warming
 from meanbit.adapters.faiss.wrapper import UpgradedIndex, over_index
@@ -85,7 +85,7 @@ def _space_for(
     if space is None:
         check_choice("scores", scores, ("original", "centred"))
         assert scores is not None
-        codec = complete(Layout(scores, None, None, rescore or "none", kind)).codec
+        codec = Layout(scores, None, None, rescore or "none", kind).completed(CAPABILITIES).codec
         pending = PendingSpace(
             source.dim,
             scores=scores,
@@ -114,7 +114,9 @@ def _checked(
         raise InputError(f"the Space has scores={space.scores!r}. Leave out `scores`")
     if space.dim != source.dim:
         raise InputError(f"the Space has {space.dim} dimensions, and the index has {source.dim}")
-    complete(Layout(space.scores, space.codec or "none", None, rescore or "none", kind))
+    Layout(space.scores, space.codec or "none", None, rescore or "none", kind).completed(
+        CAPABILITIES
+    )
     allowed = (source.metric, "cosine")
     if space.scores == "centred" and source.metric != "euclid":
         allowed = ("dot", "cosine")

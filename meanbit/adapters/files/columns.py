@@ -80,7 +80,7 @@ def choose_one(names: Sequence[str], column: str | None, usual: Sequence[str]) -
     if column is not None:
         raise InputError(f"it has no vectors called {column!r}, only {listed(names)}")
     raise InputError(
-        f"the vectors could be any of {listed(names)}. Name one with --vector (column= in Python)"
+        f"the vectors could be any of {listed(names)}. Name one as `vector` (`column` for a reader)"
     )
 
 
@@ -152,7 +152,7 @@ def _check_family(names: Sequence[str], family: list[int], others: list[int], pr
     if len(others) >= len(family):
         raise InputError(
             f"the columns {listed([names[i] for i in others])} could be coordinates too. If they "
-            f"are not, name the prefix {prefix!r} with --vector (column= in Python)"
+            f"are not, name the prefix {prefix!r} as `vector` (`column` for a reader)"
         )
     if names[family[0]] == "1" and family[0] > 1 and family[0] - 1 in others:
         raise InputError(

@@ -14,6 +14,7 @@ from meanbit.adapters.faiss.wrapping import wrap
 from meanbit.adapters.frameworks import sources
 from meanbit.adapters.frameworks.rows import read_rows, same_ids, write_rows, written_since
 from meanbit.core.checks import Floats
+from meanbit.core.command_line import command
 from meanbit.core.errors import InputError
 
 _PLAIN_SUFFIXES = {documents.LANGCHAIN: ".faiss", documents.LLAMAINDEX: ".json"}
@@ -84,8 +85,9 @@ class LabelledIndex:
         """Open the upgrade of a plain index, unless the plain store is now the later of the two."""
         if not (path := sources.find_index(asked)).exists():
             raise InputError(
-                f"there is no upgraded index at {path}. Run: meanbit migrate {asked} "
-                f"--scores original --to {path}, and then: meanbit cutover {asked}"
+                f"there is no upgraded index at {path}. Run: "
+                f"{command('migrate', str(asked), scores='original', to=path)} && "
+                f"{command('cutover', str(asked))}"
             )
         if check_source:
             sources.refuse_if_retired(path)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meanbit.adapters import signposts
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.faiss import documents
 from meanbit.adapters.faiss.contents import contents_of_file
 from meanbit.adapters.faiss.documents import INDEX_SUFFIX, documents_of, first_index
@@ -27,11 +29,14 @@ class _Migration(NamedTuple):
 
 def _migration_to(target: Path) -> _Migration:
     store, now = FileStore(str(target), target), str(target.resolve())
-    if (note := store.read_notes(now, ["state"]).get("state")) is None:
+    if (note := run_blocking(store.notes.of(now).read(["state"])).get("state")) is None:
         return _Migration()
     with parsing(f"migration to {target}"):
         state = json.loads(note)
-        source, phase = Path(store.relocate(state["source"], state["to"], now)), state["phase"]
+        source, phase = (
+            Path(store.folders.relocate(state["source"], state["to"], now)),
+            state["phase"],
+        )
         return _Migration(
             source, phase.startswith("cut"), phase.startswith("roll"), state["updated"]
         )
@@ -40,7 +45,8 @@ def _migration_to(target: Path) -> _Migration:
 def _switched_from(source: Path) -> list[Path]:
     """The targets that applications have been sent to."""
     source = source.resolve()
-    targets = map(Path, FileStore(str(source), source).leads(str(source)))
+    store, name = FileStore(str(source), source), str(source)
+    targets = map(Path, [*store.notes.targets(name), *signposts.follow(store, name)])
     found = {target: _migration_to(target) for target in targets if target.exists()}
     return [to for to, m in found.items() if m.source == source and (m.cut_over or m.undone)]
 
@@ -104,8 +110,11 @@ def holds_source(index: UpgradedIndex, source: Path, *, whole: bool) -> bool:
 
     def same(part: slice) -> bool:
         rows = part.start + np.flatnonzero(shared[part])
-        expected, held = view.as_stored(plain.read(rows)), index.reconstruct_batch(plain.ids[rows])
-        return bool(close_rows(expected, held, view.tolerance, view.noise).all())
+        expected, held = (
+            view.rounding.coarsen(plain.read(rows)),
+            index.reconstruct_batch(plain.ids[rows]),
+        )
+        return bool(close_rows(expected, held, *view.rounding[:2]).all())
 
     parts = (part for part in chunks(len(shared), plain.dim) if shared[part].any())
     return bool((plain.ids < index.next_id).all()) and all(map(same, parts))

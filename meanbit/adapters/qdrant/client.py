@@ -10,7 +10,7 @@ from qdrant_client import AsyncQdrantClient, QdrantClient
 from qdrant_client.local.async_qdrant_local import AsyncQdrantLocal
 from qdrant_client.local.qdrant_local import QdrantLocal
 
-from meanbit.adapters.blocking import finish
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant import companion
 from meanbit.adapters.qdrant.flow import Flow, run, run_async
 from meanbit.adapters.qdrant.methods import INTERCEPTED, PASSED, REFUSED
@@ -130,7 +130,7 @@ class BlockingClient:
             return member
         if self._twin is not None:
             return getattr(self._twin, name)
-        return lambda *args, **kwargs: finish(member(*args, **kwargs))
+        return lambda *args, **kwargs: run_blocking(member(*args, **kwargs))
 
     def close(self) -> None:
         if self._twin is not None:

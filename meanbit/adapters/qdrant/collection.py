@@ -11,16 +11,28 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.contract import Batch, Collection, Id, Layout
-from meanbit.adapters.qdrant import companion, fence, fill, guard, schema, settings
+from meanbit.adapters.contract import (
+    Batch,
+    Collection,
+    Description,
+    Id,
+    InPlace,
+    Layout,
+    Rounding,
+    ScoreScale,
+    TunedByCandidates,
+)
+from meanbit.adapters.qdrant import companion, fence, fill, guard, schema, settings, upgrade
 from meanbit.adapters.qdrant.connection import Connection
 from meanbit.adapters.qdrant.examples import nearest
 from meanbit.adapters.qdrant.points import by_name, stored_matrix
+from meanbit.adapters.qdrant.quantization import TRIAL_ROWS, best_quantization
 from meanbit.adapters.qdrant.record import MAX_CANDIDATES, Entry, Record
 from meanbit.adapters.qdrant.rewrite import rewrite_batch
 from meanbit.adapters.qdrant.setup import Context, Ours, record_of
 from meanbit.core.checks import Floats, check_count
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
+from meanbit.core.space import Space
 
 _log = logging.getLogger("meanbit")
 _POINT = models.PointStruct(id=0, vector={})
@@ -30,7 +42,7 @@ _VALUES_PER_REQUEST = 800_000
 _STALL_SECONDS = 1800
 
 
-class QdrantCollection(Collection):
+class QdrantCollection(Collection, InPlace, TunedByCandidates):
     def __init__(
         self, connection: Connection, name: str, identity: str, vector: str | None
     ) -> None:
@@ -44,14 +56,19 @@ class QdrantCollection(Collection):
         if upgraded is not None and vector not in (None, upgraded):
             raise InputError(
                 f"{name!r} is upgraded on its vector {upgraded!r}, and a collection has one Space. "
-                "Leave --vector out"
+                "Leave `vector` out"
             )
         self.theirs = schema.choose_vector(vectors, vector if upgraded is None else upgraded)
         self.vector = self.theirs or None
         self.params = vectors[self.theirs]
         self.dim, self.metric = self.params.size, schema.METRICS[self.params.distance]
         self._use(self.setup.active)
-        self.tolerance, self.noise = map(max, zip(*map(_rounding, vectors.values()), strict=True))
+        tolerance, noise = map(max, zip(*map(_rounding, vectors.values()), strict=True))
+        self.rounding = Rounding(tolerance, noise)
+        # A stream has no Space yet to stand beside.
+        self.in_place = None if self.setup.pending else self
+        if self.metric == "euclid":
+            self.scale = ScoreScale(lambda x: -(x**2), lambda x: math.sqrt(max(0.0, -x)))
         if schema.datatype(self.params).startswith("turbo"):
             self.lossy = f"{name!r} keeps its vectors as TurboQuant codes only."
         self._sharded = self.config.params.sharding_method == models.ShardingMethod.CUSTOM
@@ -73,16 +90,33 @@ class QdrantCollection(Collection):
         self.ours = ours
         if ours is not None:
             self.space = space = ours.space
+            self.tuning = self
             self.layout = Layout(space.scores, space.codec or "none", None, "float32")
 
     def carries(self, fingerprint: str) -> bool:
         return any(ours.entry.fingerprint == fingerprint for ours in self.setup.written)
 
-    def to_score(self, reported: float) -> float:
-        return -(reported**2) if self.metric == "euclid" else reported
+    def remember(self) -> Any:
+        memory = self.params.memory
+        placement = {"memory": memory.value} if memory else {"on_disk": bool(self.params.on_disk)}
+        tuning = self.ours and self.ours.entry.model_dump(include={"candidates", "k"})
+        return {"placement": placement, "tuning": tuning}
 
-    def from_score(self, score: float) -> float:
-        return math.sqrt(max(0.0, -score)) if self.metric == "euclid" else score
+    def extend(self, space: Space) -> Collection:
+        schema.check_fits(space, self.params)
+        name, run = self.identity, self.connection.run
+        setup = run(Context().setup(name))
+        ours = next((each for each in setup.written if each.space == space), None)
+        if ours is None:
+            ours = Ours(entry_for(self, space), space, self.theirs)
+            active = setup.active.entry if setup.active else None
+            run(companion.create(name, self.config.params.replication_factor))
+            run(companion.save_space(name, space))
+            record = Record(vector=self.theirs, active=active, next=ours.entry)
+            run(companion.save_record(name, record))
+            run(upgrade.drop_other_vectors(name, [each.name for each in record.entries]))
+        run(upgrade.add_vector(name, ours))
+        return AddedVector(self, space.fingerprint)
 
     def count(self) -> int:
         return int(self.client.count(self.identity, exact=True).count)
@@ -137,14 +171,15 @@ class QdrantCollection(Collection):
         stale = fill.stale(self.ours, points, originals, present) if check and self.ours else None
         return Batch(ids, originals, present, extras, others, stale)
 
-    def settings(self) -> dict[str, Any]:
-        return settings.listed(self.client, self.identity, self.theirs)
+    def describe(self) -> Description:
+        listed = settings.listed(self.client, self.identity, self.theirs)
+        return replace(super().describe(), settings=listed, faults=self._faults(), details=self)
 
-    def copy_settings(self, source: Collection) -> None:
-        assert isinstance(source, QdrantCollection)
-        settings.copy(source.client, source.identity, self.client, self.identity, self.theirs)
+    def adopt(self, source: Description) -> None:
+        if isinstance(own := source.details, QdrantCollection):
+            settings.copy(own.client, own.identity, self.client, self.identity, self.theirs)
 
-    def faults(self) -> list[str]:
+    def _faults(self) -> list[str]:
         if self.ours is None:
             return []
         try:
@@ -243,16 +278,13 @@ class QdrantCollection(Collection):
             ids = [points[row].id for row in rows]
             self.client.delete(self.identity, ids, shard_key_selector=key)
 
-    def flush(self) -> None:
-        if self.connection.edge:
-            self.connection.edge.on_shard(self.identity, "flush")
-
-    def finish(self) -> None:
-        if self.connection.edge:
-            self.connection.edge.on_shard(self.identity, "optimize")
-        else:
+    def flush(self, *, index: bool = False) -> None:
+        if edge := self.connection.edge:
+            if index:
+                edge.on_shard(self.identity, "optimize")
+            edge.on_shard(self.identity, "flush")
+        elif index:
             self._await_index()
-        self.flush()
 
     def _await_index(self) -> None:
         most, since = -1, time.monotonic()
@@ -297,9 +329,7 @@ class QdrantCollection(Collection):
         return self._entry().candidates_for(k) if self.ours else None
 
     def set_candidates(self, candidates: int, k: int) -> None:
-        if self.ours is None:
-            super().set_candidates(candidates, k)
-            return
+        assert self.ours is not None
         tuned = replace(self.ours, entry=_tuned(self._entry(), candidates, k))
         entry = self.connection.run(guard.calibrated(self._context, self.setup, tuned))
         record = self._record()
@@ -340,12 +370,31 @@ class AddedVector(QdrantCollection):
         self.connection.run(fill.put(self.identity, self.ours, *encoded[:-1]))
         self._guard(encoded[-1])
 
-    def finish(self) -> None:
-        super().finish()
+    def flush(self, *, index: bool = False) -> None:
+        super().flush(index=index)
         record = self._record()
         # Replies that would change, or an older Space that serves, wait for the cut-over.
-        if record.active is None and self.ours.entry.scores == "original":
+        if index and record.active is None and self.ours.entry.scores == "original":
             self._save(record.changed(active=self._entry(), next=None))
+
+
+def entry_for(source: QdrantCollection, space: Space) -> Entry:
+    """With TurboQuant if the server has it and it measures better on these vectors."""
+    if space.codec is None or source.connection.is_local or source.count() < TRIAL_ROWS:
+        return Entry.of(space)
+    if source.connection.run(schema.version_fault(schema.TURBO)):
+        return Entry.of(space)
+    drawn: dict[Any, Any] = {}
+    request = models.QueryRequest(
+        query=models.SampleQuery(sample=models.Sample.RANDOM),
+        limit=source.max_batch,
+        with_vector=[source.theirs],
+    )
+    for _ in range(-(-TRIAL_ROWS // source.max_batch)):
+        (reply,) = source.client.query_batch_points(source.identity, [request])
+        rows, _present = stored_matrix(reply.points, source.theirs, source.dim)
+        drawn |= {hit.id: row for hit, row in zip(reply.points, rows, strict=True) if row.any()}
+    return Entry.of(space, best_quantization(space, list(drawn.values())) if drawn else "binary")
 
 
 def _rounding(params: models.VectorParams) -> tuple[float, float]:

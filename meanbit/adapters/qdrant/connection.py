@@ -85,7 +85,7 @@ def borrow(given: Any) -> Connection:
     is_local = is_local_mode(raw)
     path = raw.init_options.get("path")
     server = getattr(raw._client, "rest_uri", None)
-    address = f"qdrant:{path or server}" if path or server else "STORE"
+    address = f"qdrant:{path or server}" if path or server else ""
     return Connection(blocking or raw, address, close, path and Path(path), is_local)
 
 

@@ -2,10 +2,9 @@
 
 from qdrant_client import models
 
-from meanbit.adapters.contract import Layout, Option
+from meanbit.adapters.contract import Capabilities, Description, Layout, Option
 from meanbit.adapters.qdrant import schema
 from meanbit.adapters.qdrant.collection import QdrantCollection
-from meanbit.core.errors import InputError
 
 _BITS = {"float32": 32, "float16": 16, "uint8": 8, "turbo4": 4, "turbo8": 8, "turbo16": 16}
 _MANY_ROWS = 50_000
@@ -15,18 +14,29 @@ _BINARY_SETTING = (
 )
 
 
+CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"))
+
+
+def params_of(source: Description) -> models.VectorParams:
+    if isinstance(source.details, QdrantCollection):
+        return source.details.params
+    distance = next(name for name, metric in schema.METRICS.items() if metric == source.metric)
+    return models.VectorParams(size=source.dim, distance=distance)
+
+
 class Costs:
     """Bytes for the whole collection. Payloads and other vectors are left out."""
 
-    def __init__(self, source: QdrantCollection) -> None:
-        self.source, self.rows = source, source.count()
-        params, config = source.params, source.config
+    def __init__(self, source: Description, is_local: bool) -> None:
+        self.source, self.rows, self.is_local = source, source.rows, is_local
+        params = self.params = params_of(source)
+        config = source.details.config if isinstance(source.details, QdrantCollection) else None
         self.originals = self.rows * source.dim * _BITS[schema.datatype(params)] // 8
         own = params.hnsw_config.m if params.hnsw_config else None
-        links = config.hnsw_config.m if own is None else own
+        links = (config.hnsw_config.m if config else 16) if own is None else own
         # The lowest level has twice `m` links of four bytes, before Qdrant compresses them.
-        self.graph = 0 if source.connection.is_local else self.rows * 8 * links
-        quantization = params.quantization_config or config.quantization_config
+        self.graph = 0 if is_local else self.rows * 8 * links
+        quantization = params.quantization_config or (config and config.quantization_config)
         self.native_codes = int(self.rows * source.dim * _code_bits(quantization) / 8)
 
     def signs(self, width: int) -> int:
@@ -38,7 +48,7 @@ class Costs:
             now = self.upgraded(source.layout, in_place=True)
             return Option(label, None, now.ram, now.disk, now.scan, source.layout.codec)
         disk = {"codes": self.native_codes, "graph": self.graph, "originals": self.originals}
-        ram = disk | {"originals": 0 if schema.is_on_disk(source.params) else self.originals}
+        ram = disk | {"originals": 0 if schema.is_on_disk(self.params) else self.originals}
         return Option(label, None, ram, disk)
 
     def native(self, *, graded: bool) -> Option:
@@ -69,7 +79,7 @@ class Costs:
             "originals": self.originals,
         }
         ram = disk | {"originals": 0, "side data": added if floats else 0}
-        if source.connection.is_local:
+        if self.is_local:
             disk = ram = {"side data": self.rows * width * 4, "originals": self.originals}
         return Option(
             "centred floats" if floats else f"{layout.codec} codes",
@@ -96,7 +106,7 @@ class Costs:
             )
         if layout.scores == "centred":
             notices.append("Unwrapped clients keep getting the original scores.")
-        if self.source.connection.is_local:
+        if self.is_local:
             notices.append(
                 "Local mode searches exactly and keeps every vector in RAM, so codes save nothing "
                 "there. It also refuses an unwrapped client's unnamed vectors from then on."
@@ -106,27 +116,15 @@ class Costs:
         return notices
 
 
-def options(source: QdrantCollection) -> list[Option]:
-    costs = Costs(source)
+def options(source: Description, is_local: bool) -> list[Option]:
+    costs = Costs(source, is_local)
     layouts = [Layout("centred"), Layout("original", "binary-centred"), Layout("original")]
-    native = [] if source.connection.is_local or source.layout else [False, True]
+    native = [] if is_local or source.layout else [False, True]
     return [
         costs.as_it_is(),
         *(costs.native(graded=graded) for graded in native),
-        *(costs.upgraded(completed(source, each), in_place=False) for each in layouts),
+        *(costs.upgraded(each.completed(CAPABILITIES), in_place=False) for each in layouts),
     ]
-
-
-def completed(source: QdrantCollection, wanted: Layout) -> Layout:
-    codec = wanted.codec or ("none" if wanted.scores == "centred" else "rotated")
-    schema.check_codec(wanted.scores, None if codec == "none" else codec)
-    if wanted.index is not None:
-        raise InputError("Qdrant builds its own index. Leave --index out")
-    if wanted.rescore not in (None, "float32"):
-        raise InputError("Qdrant always keeps the original vector. Leave --rescore out")
-    if wanted.code_bytes not in (None, -(-source.dim // 8)):
-        raise InputError("Qdrant takes one bit for each dimension. Leave --code-bytes out")
-    return Layout(wanted.scores, codec, None, "float32")
 
 
 def _code_bits(config: object) -> float:

@@ -85,7 +85,7 @@ def choose_vector(vectors: Mapping[str, models.VectorParams], wanted: str | None
     if not names:
         raise InputError("there is no dense vector to upgrade, only sparse or multi-vectors")
     if wanted not in names and (wanted is not None or len(names) > 1):
-        raise InputError(f"say which vector to upgrade (vector= or --vector), one of: {names}")
+        raise InputError(f"say which `vector` to upgrade, one of: {names}")
     name = names[0] if wanted is None else wanted
     if vectors[name].distance not in METRICS:
         raise InputError(

@@ -1,24 +1,34 @@
 """The store contract for a Qdrant server, the client's local mode, and edge shards."""
 
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qdrant_client import models
 
-from meanbit.adapters import signposts
-from meanbit.adapters.contract import Check, Collection, Layout, Move, NotFound, Option, Store
+from meanbit.adapters.contract import (
+    Aliases,
+    Assessment,
+    Check,
+    Collection,
+    Description,
+    Folders,
+    Layout,
+    Move,
+    Notes,
+    NotFound,
+    Option,
+    Store,
+)
+from meanbit.adapters.keyvalue import KeyValue
 from meanbit.adapters.qdrant import companion, options, schema, settings, switching, upgrade
-from meanbit.adapters.qdrant.collection import AddedVector, QdrantCollection
+from meanbit.adapters.qdrant.collection import QdrantCollection, entry_for
 from meanbit.adapters.qdrant.connection import Connection, borrow, connect, to_shard
 from meanbit.adapters.qdrant.edge_folder import ShardFolder
 from meanbit.adapters.qdrant.failures import is_forbidden, is_transient
-from meanbit.adapters.qdrant.points import stored_matrix
-from meanbit.adapters.qdrant.quantization import TRIAL_ROWS, best_quantization
 from meanbit.adapters.qdrant.record import Entry, Record
-from meanbit.adapters.qdrant.setup import Context, Ours
+from meanbit.adapters.qdrant.setup import Ours
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space import Space
 
@@ -35,6 +45,9 @@ def store_of(client: Any) -> Store:
 
 
 class QdrantStore(Store):
+    notes: "_Notes"
+    deploy = "Deploy wrap(client) in every application. It changes nothing as yet."
+
     def __init__(self, connection: Connection) -> None:
         self.connection, self.client, self._run = connection, connection.client, connection.run
         self.address = connection.address
@@ -46,10 +59,11 @@ class QdrantStore(Store):
             if connection.edge
             else "Pause writers that use the collection's own name and not an alias."
         )
-        self._replicas: int | None = None
-        self._noted: set[str] = set()
+        self.notes = _Notes(connection)
+        self.aliases = None if connection.edge else _Aliases(connection)
+        self.folders = _Folders(connection) if connection.folder else None
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self.connection.close()
 
     def is_transient(self, error: BaseException) -> bool:
@@ -63,12 +77,14 @@ class QdrantStore(Store):
                 problem = (
                     "name a collection" if name is None else f"there is no collection {name!r}"
                 )
-                raise NotFound(f"{problem}. Give -c with one of: {names[:50]}")
+                raise NotFound(f"{problem}. Give as `collection` one of: {names[:50]}")
             name = names[0]
         identity = self._run(companion.real_name(name))
         opened = QdrantCollection(self.connection, name, identity, vector)
         # A companion may be created for notes before its collection is.
-        self._replicas = max(self._replicas or 1, opened.config.params.replication_factor or 1)
+        self.notes.replicas = max(
+            self.notes.replicas or 1, opened.config.params.replication_factor or 1
+        )
         return opened
 
     def exists(self, name: str) -> bool:
@@ -82,35 +98,34 @@ class QdrantStore(Store):
             folder = Path(to.removeprefix("edge:")).expanduser().resolve()
             _check_name(folder.name)
             if any((parent / "segments").is_dir() for parent in folder.parents):
-                raise InputError(f"{folder} is inside an edge shard. Give --to a folder beside it")
+                raise InputError(
+                    f"{folder} is inside an edge shard. Give as `to` a folder beside it"
+                )
             if folder.parent != edge.root:
                 return QdrantStore(to_shard(folder)), folder.name
             to = folder.name
         _check_name(to)
         return self, to
 
-    def options(self, source: Collection) -> list[Option]:
-        return options.options(_own(source))
+    def assess(self, source: Description, to: str | None, *, in_place: bool) -> Assessment:
+        return Assessment(options.options(source, self.connection.is_local), self._checks(in_place))
 
-    def offer(self, source: Collection, wanted: Layout, *, in_place: bool) -> Option:
+    def offer(self, source: Description, wanted: Layout, *, in_place: bool) -> Option:
         own = _own(source)
-        if in_place and own.setup.pending:
-            raise InputError(
-                f"{source.name!r} is a stream whose Space is not frozen yet. Let it grow, or copy "
-                "it with --to"
-            )
-        for each in schema.users_vectors(own.config.params.vectors).values():
+        for each in schema.users_vectors(own.config.params.vectors).values() if own else ():
             rescaled = schema.datatype(each) == "turbo4" and each.distance != models.Distance.COSINE
             if rescaled and not in_place:
                 raise InputError(
                     f"{source.name!r} keeps a vector as turbo4, whose length Qdrant changes each "
-                    "time it is written, so a copy would differ. Use --in-place"
+                    "time it is written, so a copy would differ. Migrate it in place"
                 )
-        return options.Costs(own).upgraded(options.completed(own, wanted), in_place=in_place)
+        costs = options.Costs(source, self.connection.is_local)
+        return costs.upgraded(wanted.completed(options.CAPABILITIES), in_place=in_place)
 
-    def checks(self, source: Collection, *, in_place: bool) -> list[Check]:
+    def _checks(self, in_place: bool) -> list[Check]:
         if self.connection.edge or self.connection.is_local:
-            folder = self._existing_folder()
+            place = self.connection.folder
+            folder = place and next(each for each in (place, *place.parents) if each.exists())
             writable = folder is None or os.access(folder, os.W_OK)
             return [Check("rights", writable, f"the store is {'' if writable else 'not '}writable")]
         need = schema.ADDED_VECTOR if in_place else schema.NEW_COLLECTION
@@ -128,95 +143,20 @@ class QdrantStore(Store):
                 return Check("rights", False, f"this key is limited to some collections: {need}")
         return Check("rights", None, f"{need}; a read-only key fails at the first write")
 
-    def free_bytes(self) -> int | None:
-        folder = self._existing_folder()
-        return None if folder is None else shutil.disk_usage(folder).free
-
-    def read_notes(self, to: str, keys: Sequence[str]) -> dict[str, str]:
-        texts = self._run(companion.read(to, [f"note/{key}" for key in keys]))
-        return {key.removeprefix("note/"): text for key, text in texts.items()}
-
-    def write_notes(self, to: str, notes: Mapping[str, str], *, replace: bool = True) -> None:
-        if to not in self._noted:
-            self._run(companion.create(to, self._replicas))
-            self._run(companion.write(to, {_HAS_NOTES: ""}))
-            self._noted.add(to)
-        texts = {f"note/{key}": text for key, text in notes.items()}
-        self._run(companion.write(to, texts, replace=replace))
-
-    def delete_notes(self, to: str, keys: Sequence[str]) -> None:
-        self._run(companion.delete(to, [f"note/{key}" for key in keys]))
-
-    def noted(self) -> list[str]:
-        if self.connection.edge and not self.connection.edge.root.is_dir():
-            return []
-        suffix = companion.SUFFIX
-        owners = [name.removesuffix(suffix) for name in self._names() if name.endswith(suffix)]
-        return [to for to in owners if self._run(companion.read(to, [_HAS_NOTES]))]
-
-    def locate(self, name: str) -> str:
-        edge = self.connection.edge
-        return f"edge:{edge.root / name}" if edge else self.address
-
-    def signpost(self, source: str, there: Store, to: str) -> bool:
-        if there is self:
-            return True
-        assert isinstance(there, QdrantStore) and there.connection.edge and self.connection.edge
-        return signposts.post(self.connection.edge.root / source, there.connection.edge.root / to)
-
-    def leads(self, identity: str) -> list[str]:
-        if self.connection.edge is None:
-            return []
-        shard = self.connection.edge.root / identity
-        found = signposts.follow(shard, lambda path: ShardFolder(path).texts.is_dir())
-        return [f"edge:{folder}" for folder in found]
-
-    def remember(self, source: Collection) -> Any:
-        own = _own(source)
-        memory = own.params.memory
-        placement = {"memory": memory.value} if memory else {"on_disk": bool(own.params.on_disk)}
-        tuning = own.ours and own.ours.entry.model_dump(include={"candidates", "k"})
-        return {"placement": placement, "tuning": tuning}
-
-    def create(self, name: str, source: Collection, layout: Layout, space: Space) -> Collection:
-        own = _own(source)
-        schema.check_fits(space, own.params)
+    def create(self, name: str, source: Description, layout: Layout, space: Space) -> Collection:
+        own, params, theirs = _own(source), options.params_of(source), source.vector or ""
+        schema.check_fits(space, params)
         if not self._is_collection(name):
-            ours = Ours(self._entry_for(own, space), space, own.theirs)
-            config = own.client.get_collection(own.identity).config
-            record = Record(vector=own.theirs, active=ours.entry)
-            self._run(upgrade.create(name, settings.for_creation(config, own.theirs), record, ours))
-        target = self.open(name, own.theirs)
+            ours = Ours(entry_for(own, space) if own else Entry.of(space), space, theirs)
+            wanted = {"vectors_config": {theirs: params.model_copy(update=schema.to_disk(params))}}
+            if own:
+                wanted = settings.for_creation(own.config, theirs)
+            self._run(upgrade.create(name, wanted, Record(vector=theirs, active=ours.entry), ours))
+        target = self.open(name, theirs)
         if target.space != space:
-            raise SpaceError(f"{name!r} exists in another Space. Give another target with --to")
-        target.copy_settings(own)
+            raise SpaceError(f"{name!r} exists in another Space. Give another target as `to`")
+        target.adopt(source)
         return target
-
-    def extend(self, source: Collection, layout: Layout, space: Space) -> Collection:
-        own = _own(source)
-        schema.check_fits(space, own.params)
-        name = own.identity
-        setup = self._run(Context().setup(name))
-        ours = next((each for each in setup.written if each.space == space), None)
-        if ours is None:
-            ours = Ours(self._entry_for(own, space), space, own.theirs)
-            active = setup.active.entry if setup.active else None
-            self._run(companion.create(name, self._replicas))
-            self._run(companion.save_space(name, space))
-            record = Record(vector=own.theirs, active=active, next=ours.entry)
-            self._run(companion.save_record(name, record))
-            self._run(upgrade.drop_other_vectors(name, [each.name for each in record.entries]))
-        self._run(upgrade.add_vector(name, ours))
-        return AddedVector(own, space.fingerprint)
-
-    def check_switch(self, move: Move) -> None:
-        if move.in_place or self.connection.edge:
-            if move.alias is not None:
-                raise InputError("no alias is switched in place or for a shard. Leave --alias out")
-            return
-        if move.alias is not None:
-            _check_name(move.alias)
-        self._run(switching.aliases_to_move(move))
 
     def switch(self, move: Move) -> list[str]:
         if move.in_place:
@@ -242,27 +182,7 @@ class QdrantStore(Store):
     def _settle(self, name: str) -> None:
         """A server moves vectors in the background, and an edge shard only when told to."""
         if self.connection.edge:
-            self.open(name).finish()
-
-    def _entry_for(self, source: QdrantCollection, space: Space) -> Entry:
-        """With TurboQuant if the server has it and it measures better on these vectors."""
-        if space.codec is None or self.connection.is_local or source.count() < TRIAL_ROWS:
-            return Entry.of(space)
-        if self._run(schema.version_fault(schema.TURBO)):
-            return Entry.of(space)
-        drawn: dict[Any, Any] = {}
-        request = models.QueryRequest(
-            query=models.SampleQuery(sample=models.Sample.RANDOM),
-            limit=source.max_batch,
-            with_vector=[source.theirs],
-        )
-        for _ in range(-(-TRIAL_ROWS // source.max_batch)):
-            (reply,) = source.client.query_batch_points(source.identity, [request])
-            rows, _present = stored_matrix(reply.points, source.theirs, source.dim)
-            drawn |= {hit.id: row for hit, row in zip(reply.points, rows, strict=True) if row.any()}
-        return Entry.of(
-            space, best_quantization(space, list(drawn.values())) if drawn else "binary"
-        )
+            self.open(name).flush(index=True)
 
     def _is_collection(self, name: str) -> bool:
         _check_name(name)
@@ -272,15 +192,76 @@ class QdrantStore(Store):
     def _names(self) -> list[str]:
         return sorted(each.name for each in self.client.get_collections().collections)
 
-    def _existing_folder(self) -> Path | None:
-        folder = self.connection.folder
-        return folder and next(each for each in (folder, *folder.parents) if each.exists())
+
+class _Notes(Notes):
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.replicas: int | None = None
+        self.made: set[str] = set()
+
+    def of(self, to: str) -> KeyValue:
+        return _TargetNotes(self, to)
+
+    def targets(self, near: str = "") -> list[str]:
+        connection, suffix = self.connection, companion.SUFFIX
+        if connection.edge and not connection.edge.root.is_dir():
+            return []
+        names = sorted(each.name for each in connection.client.get_collections().collections)
+        owners = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
+        return [to for to in owners if connection.run(companion.read(to, [_HAS_NOTES]))]
 
 
-def _own(collection: Collection) -> QdrantCollection:
-    if not isinstance(collection, QdrantCollection):
-        raise InputError("a Qdrant target needs a Qdrant source. Give --to a name in that store")
-    return collection
+class _TargetNotes(KeyValue):
+    max_text = 500_000
+
+    def __init__(self, notes: _Notes, to: str) -> None:
+        self._notes, self._run, self._to = notes, notes.connection.run, to
+
+    async def read(self, keys: Sequence[str]) -> dict[str, str]:
+        texts = self._run(companion.read(self._to, [f"note/{key}" for key in keys]))
+        return {key.removeprefix("note/"): text for key, text in texts.items()}
+
+    async def write(self, texts: Mapping[str, str], *, replace: bool = True) -> None:
+        if self._to not in self._notes.made:
+            self._run(companion.create(self._to, self._notes.replicas))
+            self._run(companion.write(self._to, {_HAS_NOTES: ""}))
+            self._notes.made.add(self._to)
+        named = {f"note/{key}": text for key, text in texts.items()}
+        self._run(companion.write(self._to, named, replace=replace))
+
+    async def delete(self, keys: Sequence[str]) -> None:
+        self._run(companion.delete(self._to, [f"note/{key}" for key in keys]))
+
+
+class _Aliases(Aliases):
+    def __init__(self, connection: Connection) -> None:
+        self._run = connection.run
+
+    def check(self, move: Move) -> None:
+        if move.alias is not None:
+            _check_name(move.alias)
+        self._run(switching.aliases_to_move(move))
+
+
+class _Folders(Folders):
+    """Edge shards, each in a folder of its own, or the one folder of the client's local mode."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._edge, self._folder = connection.edge, connection.folder
+        self.shared = connection.edge is None
+
+    def path_of(self, name: str) -> Path | None:
+        return self._edge.root / name if self._edge else self._folder
+
+    def address_of(self, path: Path) -> str:
+        return f"{'edge' if self._edge else 'qdrant'}:{path}"
+
+    def is_target(self, path: Path) -> bool:
+        return ShardFolder(path).texts.is_dir()
+
+
+def _own(source: Description) -> QdrantCollection | None:
+    return source.details if isinstance(source.details, QdrantCollection) else None
 
 
 def _check_name(name: str) -> None:

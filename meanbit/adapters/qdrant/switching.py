@@ -24,7 +24,7 @@ def aliases_to_move(move: Move) -> Flow[list[str]]:
     if new in aliases or (yield call("collection_exists", new)):
         raise InputError(
             f"the name {new!r} is taken, and an alias cannot replace a collection. Give a free "
-            f"one with --alias, such as {new + '-live'!r}, and make applications use it"
+            f"one as `alias`, such as {new + '-live'!r}, and make applications use it"
         )
     return [new, *moved]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from meanbit.adapters.contract import Move, Store
 from meanbit.core.checks import check_choice
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.storage import StrPath
@@ -53,21 +54,25 @@ def cutover(
         state = session.state
         goal = check_recall(state.recall if recall is None else recall)
         if state.phase not in (Phase.COPIED, Phase.CUTTING_OVER, Phase.CUT_OVER):
-            raise CheckFailed(f"this migration is {state.phase}. {session.next_step()}")
+            raise CheckFailed(f"this migration is {state.phase}. {session.commands.next_step()}")
         if alias is not None and state.phase != Phase.COPIED and alias != state.alias:
             raise InputError("the switch has been made under another name. Leave --alias out")
         caught_up, outcome, told = Changes(), checks.Outcome(), []
         with session.locked():
-            later = rules.later_cutovers(session) if state.phase == Phase.CUT_OVER else []
+            later = []
+            if state.phase == Phase.CUT_OVER:
+                later = list(map(session.of, rules.later_cutovers(session.lineage(), session.link)))
             unposted = session.signpost()
             if state.phase == Phase.COPIED:
-                guard = partial(rules.before_cutover, session, discard=changes == "discard")
-                guard()
+                guard = partial(
+                    rules.before_cutover, own=session.link, discard=changes == "discard"
+                )
+                guard(session.lineage())
                 move = replace(state.move, alias=alias or state.alias)
-                session.pace.retry(partial(session.there.check_switch, move))
+                _check_alias(session.target_store, move)
                 queries = kept_queries(session.notes) if queries is None else queries
                 caught_up, outcome = _make_equal(session, queries, goal)
-                guard()  # Catching up may have taken hours.
+                guard(session.lineage(afresh=True))  # Catching up may have taken hours.
                 session.update(phase=Phase.CUTTING_OVER, alias=move.alias)
             elif state.phase == Phase.CUTTING_OVER and not state.in_place:
                 # The switch may not have happened, and the source may have run on for hours.
@@ -76,13 +81,22 @@ def cutover(
             elif state.in_place:
                 session.target()  # Refuses a collection that has lost our vector.
             if state.phase != Phase.CUT_OVER:
-                told = session.pace.retry(partial(session.there.switch, session.state.move))
+                told = session.target_store.switch(session.state.move)
                 session.update(phase=Phase.CUT_OVER)
             merged = Merged() if state.in_place else merge(session, back=False, policy=changes)
+            if changes == "discard" and session.target_store.folders:
+                session.target_store.folders.discarded(session.state.move)
         for each in later:
             merged = _pass_on(each, merged, changes)
         notices = [*told, *unposted, *outcome.notices]
         return switch_report(session, caught_up, merged, outcome.recall, notices)
+
+
+def _check_alias(store: Store, move: Move) -> None:
+    if store.aliases and not move.in_place:
+        store.aliases.check(move)
+    elif move.alias is not None:
+        raise InputError("this migration switches no aliases. Leave --alias out")
 
 
 def _pass_on(later: Session, merged: Merged, changes: Policy) -> Merged:
@@ -108,12 +122,12 @@ def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, c
         else:
             source = session.source()
             changes += transfer.catch_up(source, target, pace)
-        pace.retry(target.finish)
+        target.flush(index=True)
         # Searching takes time in which the source may change, so it comes before the last pass.
         if attempt == 0 and (
             recall_meter := checks.recall_meter_for(target, source, queries, pace)
         ):
-            tune = session.command("tune")
+            tune = session.commands("tune")
             checks.check_recall_met(measured, recall_meter.read_all(), goal, queries, tune)
             if measured.differences:
                 raise Refused(
@@ -132,7 +146,7 @@ def _make_equal(session: Session, queries: Any, goal: float) -> tuple[Changes, c
             return changes, measured
         if any(difference.kind == "setting" for difference in found):
             break
-    advice = "Wrap every client that writes." if in_place else session.home.pause
+    advice = "Wrap every client that writes." if in_place else session.source_store.pause
     if all(difference.kind == "setting" for difference in found):
         advice = "Make these settings agree."
     listed = "; ".join(map(str, found))
@@ -157,5 +171,5 @@ def switch_report(
         conflicts=merged.conflicts,
         recall=recall,
         notices=[*notices, *merged.notices],
-        next_step=session.next_step(),
+        next_step=session.commands.next_step(),
     )

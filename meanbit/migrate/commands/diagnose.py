@@ -11,6 +11,7 @@ from meanbit.core import diagnosis
 from meanbit.core.blocks import Block
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.runtime.retrying import retrying
 from meanbit.migrate.study.sample import sample
 
 
@@ -44,7 +45,8 @@ def opened_to_read(
     store: Any, collection: str | None, vector: str | None, progress: OnProgress
 ) -> Iterator[tuple[Collection, Pace]]:
     with open_store(store) as opened:
-        yield opened.open(collection, vector), Pace(opened, progress=progress)
+        pace = Pace(progress=progress)
+        yield retrying(opened, pace).open(collection, vector), pace
 
 
 def notices_about(source: Collection) -> tuple[str, ...]:

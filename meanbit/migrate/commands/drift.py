@@ -1,15 +1,14 @@
 """`drift`: whether a collection has moved away from its stored mean. It writes nothing."""
 
-import os
-import shlex
 from dataclasses import asdict, dataclass
-from itertools import count
 from typing import Any
 
 from meanbit.adapters.contract import Collection, Layout, Store
-from meanbit.adapters.registry import has_scheme
+from meanbit.core.command_line import command
 from meanbit.core.drift import MAX_SHIFT, measure_drift
 from meanbit.core.errors import InputError
+from meanbit.migrate.commands.plan import free_name
+from meanbit.migrate.history.discover import place_of
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.state.session import open_session
 from meanbit.migrate.study.sample import sample
@@ -41,9 +40,9 @@ def drift(
         if to is None and session.named().space is None:
             session.find()
         if to is not None or (session.saved and not session.saved.in_place):
-            home, source = session.there, session.target()
+            store, source = session.target_store, session.target()
         else:
-            home, source = session.home, session.named()
+            store, source = session.source_store, session.named()
         if source.space is None or source.layout is None:
             raise InputError(
                 f"{source.name} has no stored mean to drift from. "
@@ -51,26 +50,22 @@ def drift(
             )
         vectors = sample(source, _DRIFT_ROWS, session.pace).vectors
         found = measure_drift(source.space, vectors, max_shift=max_shift)
-        command = refit_command(home, source, source.layout) if found.refit else None
+        refit = refit_command(store, source, source.layout) if found.refit else None
         return DriftReport(
-            source.name, not found.refit, found.rows, found.shift, found.limit, command
+            source.name, not found.refit, found.rows, found.shift, found.limit, refit
         )
 
 
 def refit_command(store: Store, source: Collection, layout: Layout) -> str:
     """The migration that keeps the layout, and fits it to the vectors that are there now."""
-    is_file = not has_scheme(store.address) and os.path.exists(source.name)
-    words = [source.name] if is_file else [store.address, "-c", source.name]
     settings = {"vector": source.vector, **asdict(layout)}
     if layout.codec != "allocated":
         del settings["code_bytes"]
-    for name, value in settings.items():
-        words += [f"--{name.replace('_', '-')}", str(value)] if value else []
-    try:
-        store.offer(source, layout, in_place=True)
-        words += ["--in-place", "--refit"]
-    except InputError:
-        stem, suffix = os.path.splitext(source.name) if is_file else (source.name, "")
-        names = (f"{stem}-refit{number}{suffix}" for number in count(1))
-        words += ["--to", next(name for name in names if not store.exists(name))]
-    return shlex.join(["meanbit", "migrate", *words])
+    if source.in_place:
+        settings |= {"in_place": True, "refit": True}
+    else:
+        names = store.assess(source.describe(), None, in_place=False).targets
+        settings["to"] = free_name(store, source.name, names)
+    if store.names_collections:
+        return command("migrate", store.address, source.name, **settings)
+    return command("migrate", place_of(store, source.identity).address, **settings)

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from meanbit.adapters.contract import Collection, Layout, Option
+from meanbit.adapters.contract import Collection, Layout, Option, TunedByCandidates, TunesItself
 from meanbit.core.checks import Scores, check_choice
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.evaluation.forecast import split_queries
@@ -13,12 +13,14 @@ from meanbit.core.space import Space, load
 from meanbit.core.storage import StrPath
 from meanbit.core.tuning import check_recall
 from meanbit.migrate.history import rules
+from meanbit.migrate.history.discover import place_of
 from meanbit.migrate.records import baseline, transfer
 from meanbit.migrate.records.checks import K
 from meanbit.migrate.records.compare import stale_ids
 from meanbit.migrate.records.merge import merge
 from meanbit.migrate.reports import Changes, MigrationReport, OnProgress
 from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.state.commands import Step
 from meanbit.migrate.state.saved import (
     AT_REST,
     BEFORE_SWITCH,
@@ -32,7 +34,7 @@ from meanbit.migrate.state.saved import (
     save_space,
     save_state,
 )
-from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.state.session import Session, extended, if_present, open_session
 from meanbit.migrate.study.forecast import SampleStudy, footprint
 from meanbit.migrate.study.preflight import Request, layout_clash, layout_of, prepare
 from meanbit.migrate.study.queries import load_queries
@@ -93,6 +95,10 @@ def migrate(
     ) as session:
         source = session.named()
         if in_place:
+            if source.in_place is None:
+                raise InputError(
+                    f"{source.name} cannot be migrated in place. Give a target with --to"
+                )
             session.aim(source.identity, in_place=True)
         if _continues(session, source, request):
             report = _resume(session, request)
@@ -109,13 +115,13 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
     if state is None or (state.in_place and state.phase in AT_REST):
         return False
     if state.phase in (Phase.CUTTING_OVER, Phase.ROLLING_BACK):
-        raise InputError(f"this migration is {state.phase}. {session.next_step()}")
-    if state.target and not session.if_present(session.target):
+        raise InputError(f"this migration is {state.phase}. {session.commands.next_step()}")
+    if state.target and not if_present(session.target):
         return False  # The operator deleted or replaced the target to start again.
     if state.phase == Phase.CUT_OVER:
         raise InputError(
             f"{state.name} has been cut over to {state.to}, so copying again would delete live "
-            f"data. Late writes to the source are recovered by: {session.command('cutover')}. "
+            f"data. Late writes to the source are recovered by: {session.commands('cutover')}. "
             "To refit, migrate to a new target"
         )
     _refuse_if_restored(state)
@@ -128,7 +134,7 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
     if request.space is not None and request.space.fingerprint != state.fingerprint:
         clash = clash or "another Space"
     if clash:
-        way_out = session.command("rollback") if state.in_place else "give a new target with --to"
+        way_out = session.commands("rollback") if state.in_place else "give a new target with --to"
         raise InputError(f"this migration was begun with {clash}. To start afresh: {way_out}")
     return True
 
@@ -143,7 +149,7 @@ def _refuse_if_restored(state: State) -> None:
 
 def _begin(session: Session, source: Collection, request: Request) -> MigrationReport:
     _refuse_taken_target(session, request)
-    rules.before_overwriting_target(session)
+    _refuse_superseded_target(session)
     if request.queries is None and source.space is not None:
         request = replace(request, queries=session.queries_behind(source))
     prepared = prepare(session, source, request)
@@ -151,7 +157,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
     if request.in_place and source.space == space:
         return _repair(session, source)
     assert prepared.option.layout is not None
-    warnings = [] if request.in_place else rules.before_copy(session, source)
+    warnings = _warnings(session, source)
     previous = source.space if request.in_place else None
     with session.locked():
         _refuse_taken_target(session, request)
@@ -162,7 +168,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
             baseline.forget(notes)  # A deleted target of this name may have left one.
             note_creation(notes)
         keep_queries(notes, load_queries(request.queries, source))
-        memo = session.pace.retry(lambda: session.home.remember(source))
+        memo = source.in_place.remember() if source.in_place else None
         state = State(
             phase=Phase.COPYING,
             name=session.name or source.name,
@@ -170,7 +176,7 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
             to=session.to,
             target="",
             in_place=request.in_place,
-            elsewhere=session.there is not session.home,
+            elsewhere=session.target_store is not session.source_store,
             vector=source.vector,
             fingerprint=space.fingerprint,
             layout=replace(prepared.option.layout, code_bytes=space.code_bytes or None),
@@ -194,26 +200,39 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
     notices = [*warnings, *prepared.notices, *report.notices]
-    stored = session.pace.retry(lambda: target.candidates(K))
+    stored = target.tuning and target.tuning.candidates(K)
     if stored and forecast and forecast.candidates and stored > 2 * forecast.candidates:
-        notices.append(f"It rescores {stored:,} candidates until you run {session.command('tune')}")
+        tune = session.commands("tune")
+        notices.append(f"It rescores {stored:,} candidates until you run {tune}")
     return replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
 
 
 def _refuse_taken_target(session: Session, request: Request) -> None:
-    if not request.in_place and session.pace.retry(lambda: session.there.exists(session.to)):
+    if not request.in_place and session.target_store.exists(session.to):
         raise InputError(
             f"the target {session.to} exists, and no migration of this source made it. "
             "Choose another with --to"
         )
 
 
+def _refuse_superseded_target(session: Session) -> None:
+    if session.saved is not None:
+        rules.before_overwriting_target(session.lineage(strict=False), session.link)
+
+
+def _warnings(session: Session, source: Collection) -> list[str]:
+    if session.in_place:
+        return []
+    place = place_of(session.source_store, source.identity)
+    return rules.before_copy(session.lineage(strict=False), place, session.saved)
+
+
 def _create(session: Session, source: Collection, space: Space) -> Collection:
-    state, there = session.state, session.there
+    state = session.state
     if state.in_place:
-        target = session.pace.retry(lambda: there.extend(source, state.layout, space))
+        target = extended(source, space)
     else:
-        target = session.pace.retry(lambda: there.create(state.to, source, state.layout, space))
+        target = session.target_store.create(state.to, source.describe(), state.layout, space)
     session.update(target=target.identity)
     if not state.in_place:
         drop_space(session.notes, state.fingerprint)
@@ -225,10 +244,10 @@ def _resume(session: Session, request: Request) -> MigrationReport:
     source = session.source()
     if (given := load_queries(request.queries, source)) is None:
         request = replace(request, queries=kept_queries(session.notes))
-    option = pace.retry(lambda: session.there.offer(source, state.layout, in_place=state.in_place))
-    warnings = [] if state.in_place else rules.before_copy(session, source)
+    option = session.target_store.offer(source.describe(), state.layout, in_place=state.in_place)
+    warnings = _warnings(session, source)
     with session.locked():
-        rules.before_overwriting_target(session)
+        _refuse_superseded_target(session)
         session.signpost()
         if given is not None:
             keep_queries(session.notes, given)
@@ -263,17 +282,17 @@ def _resume(session: Session, request: Request) -> MigrationReport:
 def _finish(session: Session, target: Collection, request: Request) -> None:
     state, pace = session.state, session.pace
     meter = pace.meter("indexing", 1)
-    pace.retry(target.finish)
+    target.flush(index=True)
     meter.advance(1)
     meter = pace.meter("tuning", 1)
     # A catch-up leaves alone what the operator has tuned since.
     if state.phase == Phase.COPYING:
         scored = split_queries(load_queries(request.queries, target))[1]
-        if not pace.retry(lambda: target.tune_index(scored, state.recall, K)):
-            stored = pace.retry(lambda: target.candidates(K))
-            needed = math.ceil((state.candidates or 0) * CANDIDATE_MARGIN)
-            if stored is not None and stored < needed:
-                pace.retry(lambda: target.set_candidates(needed, K))
+        tuning, needed = target.tuning, math.ceil((state.candidates or 0) * CANDIDATE_MARGIN)
+        if isinstance(tuning, TunesItself):
+            tuning.tune(scored, state.recall, K)
+        elif isinstance(tuning, TunedByCandidates) and (tuning.candidates(K) or 0) < needed:
+            tuning.set_candidates(needed, K)
     meter.advance(1)
     session.update(phase=Phase.COPIED)
 
@@ -291,15 +310,15 @@ def _needs_repair(session: Session, source: Collection, request: Request) -> boo
 def _repair(session: Session, source: Collection) -> MigrationReport:
     layout, space, pace = source.layout, source.space, session.pace
     assert layout is not None and space is not None
-    option = pace.retry(lambda: session.there.offer(source, layout, in_place=True))
+    option = session.target_store.offer(source.describe(), layout, in_place=True)
     with session.locked():
-        view = pace.retry(lambda: session.there.extend(source, layout, space))
+        view = extended(source, space)
         changes = transfer.fill(view, pace, "repairing")
-        pace.retry(view.finish)
+        view.flush(index=True)
     return replace(
         _report(session, view, option, "repaired", changes),
         notices=["The Space was kept. Use --refit to fit a new one on the vectors of today."],
-        next_step=f"Check it: {session.command('verify')}",
+        next_step=Step.of("Check it", session.commands("verify")),
     )
 
 
@@ -312,7 +331,7 @@ def _report(
         source=session.saved.name if session.saved else target.name,
         target=session.shown_target,
         action=action,
-        rows=session.pace.retry(target.count),
+        rows=target.count(),
         changes=changes,
         layout=replace(option.layout, code_bytes=target.space.code_bytes or None),
         fingerprint=target.space.fingerprint,
@@ -323,5 +342,5 @@ def _report(
         seconds=0.0,
         retries=session.pace.retries,
         notices=list(option.notices),
-        next_step=session.next_step(),
+        next_step=session.commands.next_step(),
     )

@@ -1,11 +1,14 @@
 """`plan`: compare what a backend offers for a collection, and say what to do. It writes nothing."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from itertools import count
 from typing import Any
 
-from meanbit.adapters.contract import Check, Collection, Layout, Option
+from rich.filesize import decimal
+
+from meanbit.adapters.contract import Check, Layout, Option, Store
 from meanbit.core.checks import check_count
 from meanbit.core.drift import measure_drift
 from meanbit.core.errors import InputError
@@ -13,8 +16,11 @@ from meanbit.core.evaluation.forecast import MAX_FORECAST_K
 from meanbit.core.evaluation.ranking import ScoreComparison
 from meanbit.core.tuning import check_recall
 from meanbit.migrate.reports import Choice, OnProgress, Plan
+from meanbit.migrate.runtime.retrying import bare
+from meanbit.migrate.state.commands import Step
 from meanbit.migrate.state.session import Session, open_session
-from meanbit.migrate.study.forecast import SampleStudy, footprint, size
+from meanbit.migrate.study.forecast import SampleStudy, footprint
+from meanbit.migrate.study.preflight import free_bytes
 from meanbit.migrate.study.queries import judged_ranking
 
 # A saving of RAM under this is not worth a migration.
@@ -45,42 +51,37 @@ def plan(
     with open_session(
         store, collection, vector, None, search=False, queries=queries, progress=progress
     ) as session:
-        home, pace, source = session.home, session.pace, session.named()
-        study, rows = SampleStudy(source, queries, pace), pace.retry(source.count)
+        store, pace, source = session.source_store, session.pace, session.named()
+        study, described = SampleStudy(source, queries, pace), source.describe()
+        rows, in_place = described.rows, source.in_place is not None
         ranking = None
         if qrels is not None:
             ranking = judged_ranking(source, pace, study.sample.vectors, queries, qrels, k=k)
         diagnosis = replace(study.diagnosis, rows=study.sample.total)
-        options = pace.retry(lambda: home.options(source))
+        options, checks, targets = store.assess(described, None, in_place=in_place)
         meter, choices = pace.meter("forecasting", len(options)), []
         for option in options:
             choices.append(_choice(study, option, recall, k))
             meter.advance(1)
 
-        in_place = _can_extend(session, source)
-        usual = pace.retry(lambda: home.offer(source, Layout("original"), in_place=in_place))
+        usual = store.offer(described, Layout("original"), in_place=in_place)
         best = _best_migration(choices, usual.layout, ranking, study)
         recommended, advice = _recommend(choices, best, study, ranking)
-        checks = pace.retry(lambda: home.checks(source, in_place=in_place))
         notices, command = list(filter(None, [source.lossy])), None
         steps: list[str] = []
         peak_ram, peak_disk = _total(choices[0].ram), _total(choices[0].disk)
         if best is not None and (layout := best.layout) is not None:
-            offer = pace.retry(lambda: home.offer(source, layout, in_place=in_place))
+            offer = store.offer(described, layout, in_place=in_place)
             # In place, the originals are held once.
             shared = 4 * source.dim * rows * in_place
             peak_ram += _total(best.ram)
             added = max(0, _total(best.disk) - shared)
             peak_disk += added
-            checks = [*checks, *_disk_check(pace.retry(home.free_bytes), added)]
+            checks = [*checks, *_disk_check(free_bytes(store, source.identity), added)]
             notices = [*study.notices(layout), *offer.notices]
-            said = any("disk" in notice.lower() for notice in offer.notices)
-            if _total(best.disk) > _total(choices[0].disk) and not said:
-                notices.append("The disk in use grows, since the originals are kept for rescoring.")
-            default = pace.retry(
-                lambda: home.offer(source, Layout(layout.scores), in_place=in_place)
-            )
-            command, steps = _steps(session, layout, default.layout, in_place, recall)
+            default = store.offer(described, Layout(layout.scores), in_place=in_place)
+            to = None if in_place else free_name(store, source.name, targets)
+            command, steps = _steps(session, layout, default.layout, to, recall)
         if recommended.layout is None:
             first = recommended.notes[0] if recommended.notes else "Change nothing"
             steps = [
@@ -106,10 +107,10 @@ def plan(
             recommended=recommended.label,
             should_migrate=recommended.layout is not None,
             advice=advice,
-            checks=checks,
+            checks=list(checks),
             peak_ram=peak_ram,
             peak_disk=peak_disk,
-            seconds=_FIXED_SECONDS + rows * max(0.5, source.dim / 384) / home.rows_per_second,
+            seconds=_FIXED_SECONDS + rows * max(0.5, source.dim / 384) / store.rows_per_second,
             notices=notices,
             thresholds=thresholds,
             ranking=ranking,
@@ -144,14 +145,6 @@ def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice
         return Choice(option.label, option.layout, None, None, ram, disk, notes)
     expected, meets, curve = outlook.recall, outlook.meets_target, outlook.curve
     return Choice(option.label, option.layout, expected, meets, ram, disk, notes, curve)
-
-
-def _can_extend(session: Session, source: Collection) -> bool:
-    try:
-        session.pace.retry(lambda: session.home.offer(source, Layout("original"), in_place=True))
-    except InputError:
-        return False
-    return True
 
 
 def _candidates(choice: Choice) -> int:
@@ -192,7 +185,8 @@ def _recommend(
     before, after = _total(alone.ram), _total(best.ram)
     if before - after < WORTHWHILE_BYTES:
         return alone, (
-            f"Do not migrate: it takes {size(before)} of RAM, so codes would save little.{centring}"
+            f"Do not migrate: it takes {decimal(before)} of RAM, so codes would save little."
+            f"{centring}"
         )
     natives = [choice for choice in choices if choice.layout is None and choice.meets_target]
     native = min(natives, key=_candidates, default=None)
@@ -202,56 +196,50 @@ def _recommend(
             f"{_candidates(native)} candidates against our {_candidates(best)}.{centring}"
         )
     return best, (
-        f"Migrate: RAM falls from {size(before)} to {size(after)}, and scores stay as they are."
-        f"{centring}"
+        f"Migrate: RAM falls from {decimal(before)} to {decimal(after)}, and scores stay as "
+        f"they are.{centring}"
     )
 
 
 def _disk_check(free: int | None, needed: int) -> list[Check]:
     if free is None:
-        return [Check("disk", None, f"make sure that the store has {size(needed)} free")]
-    return [Check("disk", free >= needed, f"{size(needed)} is needed, and {size(free)} is free")]
+        return [Check("disk", None, f"make sure that the store has {decimal(needed)} free")]
+    return [
+        Check("disk", free >= needed, f"{decimal(needed)} is needed, and {decimal(free)} is free")
+    ]
 
 
 def _steps(
-    session: Session,
-    layout: Layout,
-    default: Layout | None,
-    in_place: bool,
-    recall: float,
+    session: Session, layout: Layout, default: Layout | None, to: str | None, recall: float
 ) -> tuple[str, list[str]]:
-    """The command that migrates, and all the steps in order."""
-    source = session.named()
-    to = [] if in_place else ["--to", _free_name(session, source)]
-    flags = ["--scores", layout.scores, *(to or ["--in-place"])]
-    flags += ["--refit"] * (in_place and source.space is not None)
-    flags += ["--recall", f"{recall:g}"] * (recall != 0.95)
-    if layout != default:
-        flags += [
-            "--codec",
-            str(layout.codec),
-            *["--index", str(layout.index)] * bool(layout.index),
-        ]
-    command = session.command("migrate", *flags)
+    """The command that migrates, in place if there is no target, and all the steps in order."""
+    store, upgraded, commands = session.source_store, session.named().space, session.commands
+    command = commands(
+        "migrate",
+        scores=layout.scores,
+        to=to,
+        in_place=not to,
+        refit=bool(upgraded and not to),
+        recall=recall != 0.95 and f"{recall:g}",
+        codec=layout != default and layout.codec,
+        index=layout.index,
+    )
     steps = [
-        f"{'Add our vector' if in_place else 'Copy'}, while applications carry on: {command}",
-        f"Check every record, and recall: {session.command('verify', *to)}",
-        *([] if in_place else filter(None, [session.home.pause])),
-        f"Switch: {session.command('cutover', *to)}",
-        f"To undo it: {session.command('rollback', *to)}",
+        "" if upgraded else store.deploy,
+        Step.of(f"{'Copy' if to else 'Add our vector'}, while applications carry on", command),
+        Step.of("Check every record, and recall", commands("verify", to=to)),
+        store.pause if to else "",
+        Step.of("Switch", commands("cutover", to=to)),
+        Step.of("To undo it", commands("rollback", to=to)),
     ]
-    if not source.fast_reads and source.space is None:
-        steps.insert(0, "Deploy wrap(client) in every application. It changes nothing as yet.")
-    return command, steps
+    return command, list(filter(None, steps))
 
 
-def _free_name(session: Session, source: Collection) -> str:
-    home, pace = session.home, session.pace
-
+def free_name(store: Store, source: str, names: Iterable[str] | None) -> str:
     def is_free(to: str) -> bool:
-        there, name = home.destination(to, write=False)
-        with nullcontext() if there is home else there:
-            name = name or source.name
-            return not (there.exists(name) or name in there.noted())
+        there, name = store.destination(to, write=False)
+        with nullcontext() if there is store else bare(there):
+            name = name or source
+            return not (there.exists(name) or name in there.notes.targets(name))
 
-    return next(to for to in home.target_for(source) if pace.retry(partial(is_free, to)))
+    return next(filter(is_free, names or (f"{source}-v{number}" for number in count(2))))

@@ -1,6 +1,5 @@
 """`rollback`: go back to the source, with the writes made since the cut-over."""
 
-from functools import partial
 from typing import Any
 
 from meanbit.core.checks import check_choice
@@ -12,7 +11,7 @@ from meanbit.migrate.records import transfer
 from meanbit.migrate.records.merge import Merged, Policy, Suspicious, merge
 from meanbit.migrate.reports import Changes, OnProgress, SwitchReport
 from meanbit.migrate.state.saved import Phase, load_space
-from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.state.session import Session, extended, if_present, open_session
 
 
 def rollback(
@@ -43,20 +42,20 @@ def rollback(
         progress=progress,
         max_rate=max_rate,
     ) as session:
-        state, pace = session.state, session.pace
+        state = session.state
         if state.is_idle_copy:
             notice = (
                 "Nothing was switched and the source is unchanged, so there is nothing to undo. "
                 f"Delete {state.to} if you do not want it."
             )
-            notices = [notice, *rules.notice_of_other_cutover(session)]
+            notices = [notice, *rules.notice_of_other_cutover(session.lineage(), session.link)]
             return switch_report(session, Changes(), Merged(), None, notices)
         caught_up, merged, told = Changes(), Merged(), []
         with session.locked():
             session.signpost()
             if state.phase != Phase.ROLLED_BACK:
-                rules.before_rollback(session)
-                if not state.in_place and session.if_present(session.source) is None:
+                rules.before_rollback(session.lineage(), session.link)
+                if not state.in_place and if_present(session.source) is None:
                     raise InputError("the source has been deleted, so there is no way back to it")
                 session.update(phase=Phase.ROLLING_BACK)
                 if state.in_place:
@@ -68,7 +67,7 @@ def rollback(
                         session.update(phase=state.phase)  # Nothing has been written.
                         raise
                     caught_up, told = carried.changes, carried.notices
-                told = [*pace.retry(partial(session.there.switch_back, session.state.move)), *told]
+                told = [*session.target_store.switch_back(session.state.move), *told]
                 session.update(phase=Phase.ROLLED_BACK)
             if not state.in_place:
                 merged = merge(session, back=True, policy=changes)
@@ -80,10 +79,9 @@ def rollback(
 def _bring_back_previous(session: Session) -> Changes:
     """A refit's cut-over dropped the older vector, so it is encoded again from the originals."""
     state, pace = session.state, session.pace
-    if state.previous is None or state.previous_fingerprint is None:
+    if state.previous_fingerprint is None:
         return Changes()
-    layout, space = state.previous, load_space(session.notes, state.previous_fingerprint)
-    view = pace.retry(lambda: session.there.extend(session.source(), layout, space))
+    view = extended(session.source(), load_space(session.notes, state.previous_fingerprint))
     changes = transfer.fill(view, pace)
-    pace.retry(view.finish)
+    view.flush(index=True)
     return changes

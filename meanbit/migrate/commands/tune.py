@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.contract import Collection
+from meanbit.adapters.contract import Collection, TunedByCandidates, TunesItself
 from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.evaluation.forecast import MAX_FORECAST_K
@@ -42,18 +42,20 @@ def tune(
         pace, state = session.pace, session.saved
         with session.locked() if state else nullcontext():
             tuned = _upgraded(session)
-            if pace.retry(lambda: tuned.candidates(k)) is None:
+            if (tuning := tuned.tuning) is None or tuning.candidates(k) is None:
                 raise InputError(
                     f"{tuned.name} rescores no candidates, so there is nothing to tune"
                 )
             recall_meter = RecallMeter(tuned, tuned, queries, k, pace).read_all()
             before = recall_meter.measure(recall)
             asked = None if recall_meter.stand_ins else recall_meter.queries
-            if not pace.retry(lambda: tuned.tune_index(asked, recall, k)):
-                most = max(k + 1, min(max(MOST_CANDIDATES, 40 * k), pace.retry(tuned.count)))
+            if isinstance(tuning, TunesItself):
+                tuning.tune(asked, recall, k)
+            elif isinstance(tuning, TunedByCandidates):
+                most = max(k + 1, min(max(MOST_CANDIDATES, 40 * k), tuned.count()))
                 settings = np.unique(np.geomspace(k + 1, most, 32).round().astype(int)).tolist()
                 least = recall_meter.least_candidates(settings, recall)
-                pace.retry(lambda: tuned.set_candidates(least, k))
+                tuning.set_candidates(least, k)
             after = recall_meter.measure(recall)
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.
@@ -68,7 +70,7 @@ def tune(
 def _upgraded(session: Session) -> Collection:
     state = session.saved
     if state and state.phase in (Phase.COPYING, Phase.ROLLING_BACK):
-        raise CheckFailed(f"this migration is still {state.phase}. {session.next_step()}")
+        raise CheckFailed(f"this migration is still {state.phase}. {session.commands.next_step()}")
     if session.given_to or (state and state.phase != Phase.ROLLED_BACK):
         return session.target()
     named = session.named()

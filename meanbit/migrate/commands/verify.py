@@ -10,8 +10,9 @@ from meanbit.migrate.commands.drift import refit_command
 from meanbit.migrate.records import checks
 from meanbit.migrate.records.merge import merge
 from meanbit.migrate.reports import OnProgress, Verification
+from meanbit.migrate.state.commands import Step
 from meanbit.migrate.state.saved import BEFORE_SWITCH, UNDOING, Phase, kept_queries
-from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.state.session import Session, if_present, open_session
 
 DEFAULT_RECALL = 0.95
 
@@ -67,31 +68,31 @@ def verify(
 def _alone(session: Session, upgraded: Collection, queries: Any, goal: float) -> checks.Outcome:
     recall_meter = checks.recall_meter_for(upgraded, upgraded, queries, session.pace)
     outcome = checks.check_upgraded(upgraded, session.pace, recall_meter)
-    checks.check_recall_met(outcome, recall_meter, goal, queries, session.command("tune"))
+    checks.check_recall_met(outcome, recall_meter, goal, queries, session.commands("tune"))
     return outcome
 
 
 def _migration(session: Session, queries: Any, goal: float) -> checks.Outcome:
     state, pace = session.state, session.pace
     if not state.target or (state.in_place and state.phase == Phase.ROLLING_BACK):
-        raise CheckFailed(f"this migration is still {state.phase}. {session.next_step()}")
+        raise CheckFailed(f"this migration is still {state.phase}. {session.commands.next_step()}")
     if state.in_place:
         return _alone(session, session.target(), queries, goal)
     if state.phase in BEFORE_SWITCH:
         source, target = session.source(), session.target()
         recall_meter = checks.recall_meter_for(target, source, queries, pace)
         outcome = checks.check_copy(source, target, pace, recall_meter)
-        checks.check_recall_met(outcome, recall_meter, goal, queries, session.command("tune"))
+        checks.check_recall_met(outcome, recall_meter, goal, queries, session.commands("tune"))
         return outcome
     back = state.phase in UNDOING
     if back:
-        outcome = checks.Outcome(pace.retry(session.source().count))
+        outcome = checks.Outcome(session.source().count())
     elif (target := session.target_as_it_is()).space is None:
-        outcome = checks.Outcome(pace.retry(target.count))
+        outcome = checks.Outcome(target.count())
         outcome.notices.append("The target is no longer upgraded, so recall was not measured.")
     else:
         outcome = _alone(session, target, queries, goal)
-        outcome.notices += checks.lossy_notices(session.if_present(session.source))
+        outcome.notices += checks.lossy_notices(if_present(session.source))
     merged = merge(session, back=back, write=False)
     outcome.differences += merged.differences
     outcome.notices += merged.notices
@@ -103,17 +104,19 @@ def _after(session: Session, outcome: checks.Outcome) -> str:
     phase = state.phase if state else None
     if not kinds:
         if phase == Phase.COPIED:
-            return f"Switch: {session.command('cutover')}"
-        return session.next_step() if state else "Nothing is left to do."
+            return Step.of("Switch", session.commands("cutover"))
+        return session.commands.next_step() if state else "Nothing is left to do."
     if kinds == {"recall"}:
-        return f"Raise the recall: {session.command('tune')}"
+        return Step.of("Raise the recall", session.commands("tune"))
     if state is None:
         alone = session.named()
         assert alone.layout is not None
-        return f"Rebuild our encoding: {refit_command(session.home, alone, alone.layout)}"
+        return Step.of(
+            "Rebuild our encoding", refit_command(session.source_store, alone, alone.layout)
+        )
     if state.in_place or phase in BEFORE_SWITCH:
-        return f"Repair it: {session.command('migrate')}"
+        return Step.of("Repair it", session.commands("migrate"))
     if kinds.isdisjoint({"late write", "conflict"}):
         return "Rebuild our encoding by migrating the live collection to a new target."
     verb = "rollback" if phase in UNDOING else "cutover"
-    return f"Settle any conflicts, and recover the late writes: {session.command(verb)}"
+    return Step.of("Settle any conflicts, and recover the late writes", session.commands(verb))

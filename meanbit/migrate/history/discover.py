@@ -1,66 +1,59 @@
-"""Finding the migrations that concern a collection, in whichever store their state is kept."""
+"""Reading the migrations that concern a collection, in whichever store their state is kept."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, Self
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
+from meanbit.adapters import signposts
 from meanbit.adapters.contract import Store
-from meanbit.adapters.registry import has_scheme
 from meanbit.core.errors import InputError
+from meanbit.migrate.history.lineage import Link, Place
+from meanbit.migrate.records import baseline
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.runtime.retrying import bare
+from meanbit.migrate.state.commands import Commands
 from meanbit.migrate.state.notebook import Notebook
-from meanbit.migrate.state.saved import AT_REST, BEFORE_SWITCH, SWITCHED, State, load_state
-
-
-class Place(NamedTuple):
-    """One collection among those of all stores."""
-
-    address: str
-    identity: str
-
-    @classmethod
-    def of(cls, store: Store, identity: str) -> Self:
-        return cls(store.locate(identity), identity)
+from meanbit.migrate.state.saved import State, created_at, load_state
 
 
 @dataclass(eq=False)
 class Migration:
+    """A migration's state, and the stores at its two ends."""
+
     state: State
     notes: Notebook
-    home: Store | None
-    """The source's store. None if it is not known, or if the source was only in memory."""
+    source_store: Store | None
+    """None if it is not known, or if the source was only in memory."""
 
-    @property
-    def there(self) -> Store:
-        return self.notes.store
+    def link(self) -> Link:
+        """Its places and commands, which take no reading."""
+        state, home, there = self.state, self.source_store, self.notes.store
+        target = place_of(there, state.target)
 
-    @property
-    def source(self) -> Place:
-        return self._at_home(self.state.source)
+        def at_home(identity: str) -> Place:
+            return place_of(home, identity) if home else Place(f"the source of {target}", identity)
 
-    @property
-    def restored(self) -> Place:
-        """Where a rollback sends applications: the restored copy, or else the source."""
-        state = self.state
-        if state.restored and not state.elsewhere:
-            return Place.of(self.there, state.restored)
-        return self._at_home(state.restored or state.source)
+        source = at_home(state.source)
+        beside_target = state.restored and not state.elsewhere
+        restored = state.restored or state.source
+        to = place_of(there, state.to).address if state.elsewhere else state.to
+        name = state.name if there.names_collections else None
+        commands = Commands(source.address if home else "SOURCE", name, state, to, state.vector)
+        back = place_of(there, restored) if beside_target else at_home(restored)
+        return Link(state, source, target, back, to, commands)
 
-    @property
-    def target(self) -> Place:
-        return Place.of(self.there, self.state.target)
-
-    @property
-    def to(self) -> str:
-        """As --to takes it."""
-        return self.there.locate(self.state.to) if self.state.elsewhere else self.state.to
-
-    def _at_home(self, identity: str) -> Place:
-        if self.home is None:
-            return Place(f"the source of {self.target}", identity)
-        return Place.of(self.home, identity)
+    def read(self) -> Link:
+        """`link`, with what has become of its collections."""
+        state, notes, home = self.state, self.notes, self.source_store
+        if state.in_place or not state.target:
+            return self.link()
+        return replace(
+            self.link(),
+            created=created_at(notes),
+            was_cut_over=state.is_idle_copy and baseline.is_saved(notes),
+            target_exists=notes.store.exists(notes.to) or notes.store.exists(state.target),
+            restored_exists=home.exists(state.restored or state.source) if home else None,
+        )
 
 
 class Finder:
@@ -68,44 +61,52 @@ class Finder:
 
     def __init__(self, pace: Pace, stack: ExitStack, *, write: bool) -> None:
         self._pace, self._stack, self._write = pace, stack, write
+        self._stores: list[Store] = []
         self._found: dict[tuple[Store, str], list[Migration]] = {}
-        self._strict = True
+        self.damage: InputError | None = None
+        """What kept the last search from reading some state, which it then left out."""
 
-    def noted(self, store: Store, *, strict: bool = True) -> list[Migration]:
-        """Every migration that this store lists. Unless `strict`, damaged ones are left out."""
-        self._found, self._strict = {}, strict
-        return self._load(store, self._pace.retry(store.noted))
+    def destination(self, store: Store, to: str) -> tuple[Store, str]:
+        """`store.destination`, but an embedded store must not be open twice."""
+        opened, name = store.destination(to, write=self._write)
+        if opened is store:
+            return store, name
+        self._stack.enter_context(bare(opened))
+        address = place_of(opened, name).address
+        known = (each for each in (store, *self._stores) if place_of(each, name).address == address)
+        if (same := next(known, None)) is None:
+            self._stores.append(opened)
+        return same or opened, name
 
-    def around(
-        self,
-        home: Store,
-        source: str,
-        there: Store | None = None,
-        to: str = "",
-        *,
-        strict: bool = True,
-    ) -> list[Migration]:
+    def listed(self, store: Store) -> list[Migration]:
+        """Every migration that this store lists."""
+        self._found, self.damage = {}, None
+        self._stores += [] if store in self._stores else [store]
+        return self._load(store, store.notes.targets())
+
+    def around(self, home: Store, source: str, own: Notebook | None = None) -> list[Migration]:
         """Those that either store lists, and all that a chain of migrations links to `source`."""
-        self.noted(home, strict=strict)
-        listed, seen, queue = {home}, set(), [(home, source)]
-        if there is not None:
-            self._claim(home, source, self._load(there, [to, *self._pace.retry(there.noted)]))
-            listed.add(there)
+        self.listed(home)
+        seen, queue = set(), [(home, source)]
+        if own is not None:
+            self._claim(home, source, self._load(own.store, [own.to, *own.store.notes.targets()]))
         while queue:
             store, identity = queue.pop()
-            if (place := Place.of(store, identity)) in seen:
+            if (place := place_of(store, identity)) in seen:
                 continue
             seen.add(place)
-            if store not in listed:
-                listed.add(store)
-                self._load(store, self._pace.retry(store.noted))
-            for lead in self._pace.retry(partial(store.leads, identity)):
-                self._follow(store, identity, lead)
+            self._load(store, store.notes.targets(identity))
+            for address in signposts.follow(store, identity):
+                there, to = self.destination(store, address)
+                self._claim(
+                    store, identity, self._load(there, [to] if to else there.notes.targets())
+                )
             for each in self._all():
-                if place in (each.source, each.target, each.restored):
-                    queue += [(each.there, each.state.target)] if each.state.target else []
-                    ends = filter(None, (each.state.source, each.state.restored))
-                    queue += [(each.home, end) for end in ends] if each.home else []
+                link, state = each.link(), each.state
+                if place in (link.source, link.target, link.restored):
+                    queue += [(each.notes.store, state.target)] if state.target else []
+                    ends = filter(None, (state.source, state.restored))
+                    queue += [(each.source_store, end) for end in ends] if each.source_store else []
         return self._all()
 
     def _all(self) -> list[Migration]:
@@ -115,61 +116,36 @@ class Finder:
         loaded = []
         for to in names:
             if (store, to) not in self._found:
-                self._found[store, to] = list(self._read(Notebook(store, to, self._pace)))
+                notes = Notebook(store, to, self._pace)
+                both = (self._read(notes, in_place) for in_place in (False, True))
+                self._found[store, to] = list(filter(None, both))
             loaded += self._found[store, to]
         return loaded
 
-    def _read(self, notes: Notebook) -> Iterator[Migration]:
-        for in_place in (False, True):
-            with nullcontext() if self._strict else suppress(InputError):
-                if state := load_state(notes, in_place=in_place, backups=False):
-                    at_home = not state.elsewhere and notes.store.locate(state.source)
-                    yield Migration(state, notes, notes.store if at_home else None)
-
-    def _follow(self, home: Store, source: str, lead: str) -> None:
-        if not has_scheme(lead):
-            self._load(home, [lead])
-            return
-        opened, to = self._pace.retry(partial(home.destination, lead, write=self._write))
-        # An embedded store must not be open twice.
-        there = next((s for s in self._pace.stores if s.locate(to) == opened.locate(to)), opened)
-        if opened not in self._pace.stores:
-            self._stack.enter_context(opened)
-            self._pace.stores += [opened] if there is opened else []
-        self._claim(home, source, self._load(there, [to] if to else self._pace.retry(there.noted)))
+    def _read(self, notes: Notebook, in_place: bool) -> Migration | None:
+        try:
+            state = load_state(notes, in_place=in_place, backups=False)
+        except InputError as error:
+            self.damage, state = self.damage or error, None
+        if state is None:
+            return None
+        at_home = not state.elsewhere and place_of(notes.store, state.source).address
+        return Migration(state, notes, notes.store if at_home else None)
 
     def _claim(self, home: Store, source: str, migrations: list[Migration]) -> None:
         """A state does not say which other store it came from, but the way that led to it does."""
         for each in migrations:
-            if each.state.elsewhere and each.state.source == source and each.there is not home:
-                each.home = each.home or home
+            if (
+                each.state.elsewhere
+                and each.state.source == source
+                and each.notes.store is not home
+            ):
+                each.source_store = each.source_store or home
 
 
-def choose(migrations: list[Migration], *, undoing: bool) -> Migration | None:
-    """Without --to: the unfinished migration, or else the latest. Abandoned ones do not count."""
-    left = [one for one in migrations if not any(_hides(m, one, undoing) for m in migrations)]
-    unfinished = [each for each in left if each.state.phase not in AT_REST]
-    if len(unfinished) > 1:
-        raise _ask("several migrations are under way", unfinished)
-    chosen = max(unfinished or left, key=lambda each: each.state.updated, default=None)
-    switched = [each for each in left if each.state.phase in SWITCHED]
-    if undoing and chosen and switched and chosen.state.is_idle_copy:
-        raise _ask("one migration is cut over, and another is not", [chosen, *switched])
-    return chosen
-
-
-def _hides(other: Migration, one: Migration, undoing: bool) -> bool:
-    """Whether `other` has overtaken `one`, a copy of the same source."""
-    ours, theirs = one.state, other.state
-    if ours.in_place or ours.phase in SWITCHED or other is one or other.source != one.source:
-        return False
-    if ours.phase not in BEFORE_SWITCH:
-        return theirs.phase in SWITCHED and not theirs.in_place
-    if undoing:
-        return not theirs.is_idle_copy
-    return theirs.phase in SWITCHED and theirs.updated > ours.updated
-
-
-def _ask(problem: str, migrations: list[Migration]) -> InputError:
-    targets = ", ".join(sorted({each.to for each in migrations}))
-    return InputError(f"{problem}. Choose one with --to: {targets}")
+def place_of(store: Store, identity: str) -> Place:
+    """The same wherever it is asked. Its address is empty for a collection in memory."""
+    path = store.folders and store.folders.path_of(identity)
+    return Place(
+        store.folders.address_of(path) if store.folders and path else store.address, identity
+    )

@@ -1,18 +1,43 @@
-"""Which collection holds the live writes, among those that migrations link.
+"""Which collection holds the live writes, among those that migrations link. Nothing here reads.
 
 Each cut-over and rollback hands the writes on. A collection is live if none has taken them from it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-from meanbit.adapters.contract import NotFound, Store
-from meanbit.migrate.history.discover import Migration, Place
-from meanbit.migrate.records import baseline
-from meanbit.migrate.state.saved import SWITCHED, UNDOING, created_at
+from meanbit.migrate.state.commands import Commands
+from meanbit.migrate.state.saved import SWITCHED, UNDOING, State
+
+
+class Place(NamedTuple):
+    """One collection among those of all stores."""
+
+    address: str
+    identity: str
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """A migration, as it stood when it was read."""
+
+    state: State
+    source: Place
+    target: Place
+    restored: Place
+    """Where a rollback sends applications: the restored copy, or else the source."""
+    to: str
+    """The target, as the operator names it."""
+    commands: Commands
+    created: str = ""
+    """When the target was begun, to compare with `State.updated`. Empty if that was not noted."""
+    was_cut_over: bool = False
+    target_exists: bool = True
+    restored_exists: bool | None = True
+    """None if the source's store is not known."""
 
 
 class How(Enum):
@@ -26,7 +51,7 @@ class How(Enum):
 
 class Handover(NamedTuple):
     how: How
-    by: Migration
+    by: Link
 
     @property
     def taker(self) -> Place:
@@ -34,28 +59,28 @@ class Handover(NamedTuple):
 
 
 class Lineage:
-    def __init__(self, migrations: list[Migration]) -> None:
-        copies = (each for each in migrations if each.state.target and not each.state.in_place)
+    def __init__(self, links: Iterable[Link]) -> None:
+        copies = (each for each in links if each.state.target and not each.state.in_place)
         self._copies = sorted(copies, key=lambda each: each.state.updated, reverse=True)
 
     def handover(self, place: Place) -> Handover | None:
         """What took the writes from this collection. None if it is live."""
         return next(self._handovers(place), None)
 
-    def onward(self, source: Place, target: Place) -> list[Handover]:
-        """How later migrations have handed on the writes that went from `source` to `target`."""
-        trail, seen = [], {target}
+    def onward(self, link: Link) -> list[Handover]:
+        """How later migrations have handed on the writes that went to this one's target."""
+        trail, seen, target = [], {link.source, link.target}, link.target
         while (step := self.handover(target)) and step.how is not How.ROLLED_BACK:
-            if step.taker == source or step.taker in seen:
+            if step.taker in seen:
                 return []  # A circle: a deleted collection's name has been used again.
             trail.append(step)
             seen.add(target := step.taker)
-        return trail
+        return [] if link.state.in_place else trail
 
-    def stand_in(self, source: Place, target: Place) -> Place:
+    def successor(self, link: Link) -> Place:
         """The target, or the restored copy that took its place when its refit was rolled back."""
-        copies = takewhile(lambda step: step.how is How.RESTORED, self.onward(source, target))
-        return [target, *(step.taker for step in copies)][-1]
+        copies = takewhile(lambda step: step.how is How.RESTORED, self.onward(link))
+        return [link.target, *(step.taker for step in copies)][-1]
 
     def _handovers(self, place: Place) -> Iterator[Handover]:
         leaving = self._leaving(place)
@@ -70,10 +95,9 @@ class Lineage:
             if each.target in originals and _was_undone(each) and self._has_way_back(each):
                 yield Handover(How.ROLLED_BACK, each)
 
-    def _leaving(self, place: Place) -> list[Migration]:
+    def _leaving(self, place: Place) -> list[Link]:
         """The migrations from this collection, and not from a deleted one that had its name."""
-        makers = (each for each in self._copies if each.target == place)
-        made = max((created_at(each.notes) for each in makers), default="")
+        made = max((each.created for each in self._copies if each.target == place), default="")
         return [
             each
             for each in self._copies
@@ -87,36 +111,20 @@ class Lineage:
             found |= more
         return found
 
-    def _has_target(self, migration: Migration, *passed: Migration) -> bool:
-        """False once the operator has deleted what the cut-over sent applications to."""
-        there = migration.there
-        # By name first, since an application may have the target open.
-        named = migration.notes.pace.retry(partial(there.exists, migration.notes.to))
-        return named or self._leads_somewhere(migration, there, migration.target, *passed)
+    def _has_target(self, link: Link, *passed: Link) -> bool:
+        """False once the operator has deleted all that the cut-over sent applications to."""
+        return link.target_exists or self._leads_on(link.target, *passed, link)
 
-    def _has_way_back(self, migration: Migration) -> bool:
+    def _has_way_back(self, link: Link) -> bool:
         """The same for a rollback."""
-        home = migration.home
-        return home is None or self._leads_somewhere(migration, home, migration.restored)
+        return link.restored_exists is not False or self._leads_on(link.restored, link)
 
-    def _leads_somewhere(
-        self, migration: Migration, store: Store, place: Place, *passed: Migration
-    ) -> bool:
-        passed = (*passed, migration)  # Names that are used again can make a circle.
+    def _leads_on(self, place: Place, *passed: Link) -> bool:
+        # Names that are used again can make a circle.
         later = (each for each in self._leaving(place) if each not in passed)
-        if any(each.state.phase in SWITCHED and self._has_target(each, *passed) for each in later):
-            return True
-        try:
-            migration.notes.pace.retry(
-                partial(store.reopen, place.identity, migration.state.vector)
-            )
-        except NotFound:
-            return False
-        return True
+        return any(e.state.phase in SWITCHED and self._has_target(e, *passed) for e in later)
 
 
-def _was_undone(migration: Migration) -> bool:
+def _was_undone(link: Link) -> bool:
     # A target that was never cut over may be in use, as a file is loaded without any switch.
-    if migration.state.is_idle_copy:
-        return baseline.is_saved(migration.notes)
-    return migration.state.phase in UNDOING
+    return link.was_cut_over if link.state.is_idle_copy else link.state.phase in UNDOING

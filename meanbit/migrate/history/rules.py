@@ -1,77 +1,72 @@
-"""Refusing a step that would leave the live writes behind. `Lineage` says where they are."""
+"""Refusing a step that would leave the live writes behind. Nothing here reads."""
 
-from meanbit.adapters.contract import Collection
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.migrate.history.lineage import Handover, How
-from meanbit.migrate.state.saved import Phase
-from meanbit.migrate.state.session import Session
+from meanbit.migrate.history.lineage import Handover, How, Lineage, Link, Place
+from meanbit.migrate.state.saved import Phase, State
 
 
-def before_copy(session: Session, source: Collection) -> list[str]:
+def before_copy(lineage: Lineage, source: Place, own: State | None) -> list[str]:
     """Refuse a copy that no step could make fit for a cut-over, and warn of one that must wait."""
-    step = session.handover(source.identity, strict=False)
+    step = lineage.handover(source)
     # A migration whose target was deleted starts again in place of its old state.
-    if step is None or step.by.state == session.saved:
+    if step is None or step.by.state == own:
         return []
     if step.how is How.RESTORED:
-        raise InputError(_not_live(session, step))
-    return [f"This copy cannot be cut over yet: {_not_live(session, step)}"]
+        raise InputError(_not_live(step))
+    return [f"This copy cannot be cut over yet: {_not_live(step)}"]
 
 
-def before_overwriting_target(session: Session) -> None:
-    if trail := session.onward(strict=False):
+def before_overwriting_target(lineage: Lineage, own: Link) -> None:
+    if trail := lineage.onward(own):
         raise CheckFailed(
-            f"the writes of {session.to} have since moved on to {_taker(trail[-1])}, and "
-            f"{session.state.name} may lack them. Carry on from there, or migrate to a new target"
+            f"the writes of {own.state.to} have since moved on to {_taker(trail[-1])}, and "
+            f"{own.state.name} may lack them. Carry on from there, or migrate to a new target"
         )
 
 
-def before_cutover(session: Session, *, discard: bool) -> None:
-    if session.state.in_place:
-        return
-    step = session.handover(session.state.source)
+def before_cutover(lineage: Lineage, own: Link, *, discard: bool) -> None:
+    step = None if own.state.in_place else lineage.handover(own.source)
     # We cannot see whether a source in an unknown store is gone, so the operator may say so.
-    if step and not (discard and step.how is How.ROLLED_BACK and step.by.home is None):
-        raise CheckFailed(_not_live(session, step))
-    before_overwriting_target(session)
+    if step and not (discard and step.how is How.ROLLED_BACK and step.by.restored_exists is None):
+        raise CheckFailed(_not_live(step))
+    before_overwriting_target(lineage, own)
 
 
-def later_cutovers(session: Session) -> list[Session]:
+def later_cutovers(lineage: Lineage, own: Link) -> list[Link]:
     """The migrations that a late write must pass through to reach the live collection."""
-    later = [session.of(step.by) for step in session.onward() if step.how is How.CUT_OVER]
+    later = [step.by for step in lineage.onward(own) if step.how is How.CUT_OVER]
     for each in later:
         if each.state.phase != Phase.CUT_OVER:
             raise CheckFailed(
-                f"the later migration to {each.shown_target} is {each.state.phase}, so late "
-                f"writes have to wait. {each.next_step()}"
+                f"the later migration to {each.to} is {each.state.phase}, so late "
+                f"writes have to wait. {each.commands.next_step()}"
             )
     return later
 
 
-def before_rollback(session: Session) -> None:
-    if later := [step.by for step in session.onward() if step.how is How.CUT_OVER]:
+def before_rollback(lineage: Lineage, own: Link) -> None:
+    if later := [step.by for step in lineage.onward(own) if step.how is How.CUT_OVER]:
         raise CheckFailed(
-            f"{session.to} has itself been cut over to {later[-1].to}, which holds the latest "
-            f"writes. Roll that migration back first: {session.of(later[-1]).command('rollback')}"
+            f"{own.state.to} has itself been cut over to {later[-1].to}, which holds the latest "
+            f"writes. Roll that migration back first: {later[-1].commands('rollback')}"
         )
 
 
-def before_late_write_back(session: Session) -> None:
-    state = session.state
-    if session.handover(state.restored or state.source):
+def before_late_write_back(lineage: Lineage, own: Link) -> None:
+    if lineage.handover(own.restored):
         raise CheckFailed(
-            f"{session.to} has late writes, but the collection that it was rolled back to no "
+            f"{own.state.to} has late writes, but the collection that it was rolled back to no "
             f"longer serves, so they were left where they are. List them with "
-            f"{session.command('verify')}, repeat them on the live collection, and then run "
-            f"{session.command('rollback', '--changes', 'discard')}"
+            f"{own.commands('verify')}, repeat them on the live collection, and then run "
+            f"{own.commands('rollback', changes='discard')}"
         )
 
 
-def notice_of_other_cutover(session: Session) -> list[str]:
-    step = session.handover(session.state.source)
+def notice_of_other_cutover(lineage: Lineage, own: Link) -> list[str]:
+    step = lineage.handover(own.source)
     if step is None or step.how is not How.CUT_OVER:
         return []
-    undo = session.of(step.by).command("rollback")
+    undo = step.by.commands("rollback")
     return [f"The source is still cut over to {step.by.to}. To undo that: {undo}"]
 
 
@@ -82,14 +77,14 @@ def _taker(step: Handover) -> str:
     return state.name if state.restored in (None, state.source) else str(state.restored)
 
 
-def _not_live(session: Session, step: Handover) -> str:
-    other, taker = session.of(step.by), _taker(step)
+def _not_live(step: Handover) -> str:
+    taker = _taker(step)
     match step.how:
         case How.CUT_OVER:
             return (
                 f"the source has already been cut over to {taker}, which may hold later writes. "
                 f"Migrate that instead, delete it, or roll that migration back first: "
-                f"{other.command('rollback')}"
+                f"{step.by.commands('rollback')}"
             )
         case How.RESTORED:
             return (
@@ -97,7 +92,9 @@ def _not_live(session: Session, step: Handover) -> str:
                 "that instead, or delete it if you have since brought the source up to date"
             )
         case How.ROLLED_BACK:
-            gone = "" if step.by.home else ". If that is gone, cut over with --changes discard"
+            gone = ". If that is gone, cut over with --changes discard" * (
+                step.by.restored_exists is None
+            )
             return (
                 f"the source is the target of a migration that was rolled back, so later writes "
                 f"are in {taker}. Migrate that to a new target instead{gone}"

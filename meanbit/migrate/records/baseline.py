@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
+import msgspec
 import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
@@ -14,7 +15,6 @@ from meanbit.core.content import SHORT_SKETCH_BYTES, SKETCH, same_sketch, sketch
 from meanbit.migrate.records.compare import (
     canonical,
     has_vector,
-    is_exact,
     other_vectors,
     parts,
     pick,
@@ -58,7 +58,7 @@ def _same(saved: bytes, now: bytes, exact: bool) -> bool:
 
 def is_saved(notes: Notebook) -> bool:
     """Whether the target has ever been cut over to."""
-    return notes.get("baseline") is not None
+    return notes.has("baseline")
 
 
 def forget(notes: Notebook) -> None:
@@ -79,7 +79,7 @@ class Baseline:
         self._run("create table hashes (side, id, hash, primary key (side, id)) without rowid")
         self._run("create table intents (side, id, hash, primary key (side, id, hash))")
         self._intents = 0
-        while notes.get(f"intent-{self._intents}") is not None:
+        while notes.has(f"intent-{self._intents}"):
             self._intents += 1
 
     def load(self) -> Self:
@@ -125,7 +125,7 @@ class Baseline:
 
     def changed(self, side: str, ids: Sequence[Id], now: Batch, there: Collection) -> list[Id]:
         """Those of the ids that an application has since inserted, updated or deleted there."""
-        hashes, exact, found = content_hashes(now), is_exact(there), []
+        hashes, exact, found = content_hashes(now), there.rounding.exact, []
         for key in ids:
             known = self._hashes("hashes", side, key) or [_ABSENT]
             if self._intents:
@@ -183,14 +183,13 @@ class Baseline:
     def _read(self, key: str) -> Iterator[tuple[str, dict[Id, bytes]]]:
         for line in self._notes.lines(key):
             try:
-                side, ids, text = json.loads(line)
-                content = base64.b64decode(text)
+                side, ids, content = msgspec.json.decode(line, type=tuple[str, list[Id], bytes])
                 width = len(content) // len(ids)
-                if width not in _WIDTHS or not all(isinstance(each, int | str) for each in ids):
+                if width not in _WIDTHS:
                     raise ValueError("these are not ids and their hashes")
                 hashes = (each for (each,) in struct.iter_unpack(f"{width}s", content))
-                yield str(side), dict(zip(ids, hashes, strict=True))
-            except (ArithmeticError, TypeError, ValueError, RecursionError, struct.error) as error:
+                yield side, dict(zip(ids, hashes, strict=True))
+            except (ArithmeticError, ValueError, msgspec.DecodeError, struct.error) as error:
                 raise self._notes.damaged(key) from error
 
 

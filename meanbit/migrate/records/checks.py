@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from meanbit.adapters.contract import Collection
+from meanbit.adapters.contract import Collection, Description
 from meanbit.migrate.records.baseline import SOURCE, TARGET, Baseline
 from meanbit.migrate.records.compare import (
     Findings,
@@ -50,15 +50,15 @@ def check_copy(
             baseline.record(SOURCE, ids, wanted)
             baseline.record(TARGET, ids, held)
     found = findings.all()
-    sides = zip((SOURCE, TARGET), (source, target), pairs.listed, pairs.found, strict=True)
-    for side, collection, listed, read in sides:
-        counted = pace.retry(collection.count)
+    both = source.describe(), target.describe()
+    for side, now, listed, read in zip(
+        (SOURCE, TARGET), both, pairs.listed, pairs.found, strict=True
+    ):
+        counted = now.rows
         if not listed == read == counted:
             detail = f"the {side} counts {counted:,} records, lists {listed:,} and gave {read:,}"
             found.append(Difference("count", 1, [], detail))
-    return Outcome(
-        pairs.found[1], [*found, *_settings(source, target, pace), *_faults(target, pace)]
-    )
+    return Outcome(pairs.found[1], [*found, *_settings(*both), *_faults(both[1])])
 
 
 def check_upgraded(collection: Collection, pace: Pace, recall_meter: RecallMeter | None) -> Outcome:
@@ -69,14 +69,14 @@ def check_upgraded(collection: Collection, pace: Pace, recall_meter: RecallMeter
         rows += len(batch)
         if recall_meter:
             recall_meter.add(batch)
-    return Outcome(rows, [*findings.all(), *_faults(collection, pace)])
+    return Outcome(rows, [*findings.all(), *_faults(collection.describe())])
 
 
 def recall_meter_for(
     searched: Collection, originals: Collection, queries: Any, pace: Pace
 ) -> RecallMeter | None:
     """None if there is nothing to search."""
-    if not pace.retry(originals.count):
+    if not originals.count():
         return None
     return RecallMeter(searched, originals, queries, K, pace)
 
@@ -129,8 +129,8 @@ def lossy_notices(originals: Collection | None) -> list[str]:
     ]
 
 
-def _settings(source: Collection, target: Collection, pace: Pace) -> list[Difference]:
-    wanted, held = pace.retry(source.settings), pace.retry(target.settings)
+def _settings(source: Description, target: Description) -> list[Difference]:
+    wanted, held = source.settings, target.settings
     found = []
     for name in sorted(wanted.keys() | held.keys()):
         if not same_json(wanted.get(name), held.get(name)):
@@ -143,5 +143,5 @@ def _settings(source: Collection, target: Collection, pace: Pace) -> list[Differ
     return found
 
 
-def _faults(collection: Collection, pace: Pace) -> list[Difference]:
-    return [Difference("setting", 1, [], fault) for fault in pace.retry(collection.faults)]
+def _faults(collection: Description) -> list[Difference]:
+    return [Difference("setting", 1, [], fault) for fault in collection.faults]

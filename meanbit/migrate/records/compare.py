@@ -68,11 +68,7 @@ def pick(batch: Batch, ids: Iterable[Id]) -> Batch:
 
 def as_kept(collection: Collection, batch: Batch) -> Batch:
     """The batch as it should read back from the collection."""
-    return replace(batch, vectors=collection.as_stored(batch.vectors))
-
-
-def is_exact(collection: Collection) -> bool:
-    return not (collection.tolerance or np.any(collection.noise))
+    return replace(batch, vectors=collection.rounding.coarsen(batch.vectors))
 
 
 class Pair(NamedTuple):
@@ -142,7 +138,10 @@ def differences(first: Batch, second: Batch, *read_from: Collection) -> dict[Id,
 
     Vectors may differ only by the rounding of the collections that they were `read_from`.
     """
-    rounding = sum(c.tolerance for c in read_from), sum(c.noise for c in read_from)
+    rounding = (
+        sum(c.rounding.tolerance for c in read_from),
+        sum(c.rounding.noise for c in read_from),
+    )
     there = {key: row for row, key in enumerate(second.ids)}
     found = {key: ["extra"] for key in there.keys() - set(first.ids)}
     found.update({key: ["missing"] for key in first.ids if key not in there})

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Literal
 
 from meanbit.adapters.contract import Batch, Collection, Id
@@ -15,7 +14,7 @@ from meanbit.migrate.records.transfer import Writer
 from meanbit.migrate.reports import Changes, Difference
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.state.saved import Phase
-from meanbit.migrate.state.session import Session
+from meanbit.migrate.state.session import Session, if_present
 
 Policy = Literal["carry", "discard"] | None
 """What to do with the other side's changes. None carries them unless most records changed."""
@@ -47,15 +46,16 @@ def merge(session: Session, *, back: bool, policy: Policy = None, write: bool = 
     A record that changed on the receiving side too is a conflict, and is never overwritten.
     Without `write`, what would be carried is reported as late writes.
     """
-    giver = session.if_present(session.target_as_it_is if back else session.source)
+    giver = if_present(session.target_as_it_is if back else session.source)
     if giver is None:
         gone = TARGET if back else SOURCE
         return Merged(notices=[f"The {gone} has been deleted, so no late writes were looked for."])
     with closing(Baseline(session.notes)) as baseline:
         merging = _Merge(session, baseline.load(), back, policy, write)
         merging.take(giver)
-        for stray in session.pace.retry(partial(session.there.strays, session.state.move)):
-            merging.take_stray(stray)
+        renames = session.target_store.renames
+        for interim in renames.set_aside(session.state.move) if renames else ():
+            merging.take_interim(interim)
         changes = merging.finish()
     notices = [giver.lossy] if giver.lossy and changes.total else []
     if merging.discarded:
@@ -96,15 +96,15 @@ class _Merge:
                     self.giving_side, ids if self.policy == "discard" else agreed, theirs
                 )
 
-    def take_stray(self, stray: Collection) -> None:
+    def take_interim(self, interim: Collection) -> None:
         """Merge a collection that an application made in the gap. Only new ids are taken."""
-        side = f"stray {stray.identity}"
-        for batch in walk(stray, self.pace, "merging"):
-            ids = self.baseline.changed(side, batch.ids, batch, stray)
+        side = f"stray {interim.identity}"
+        for batch in walk(interim, self.pace, "merging"):
+            ids = self.baseline.changed(side, batch.ids, batch, interim)
             agreed: list[Id] = []
-            if stray.dim == self.into.dim:
+            if interim.dim == self.into.dim:
                 ours = fetch(self.into, ids, self.pace)
-                agreed, _ = self._settle(stray, side, ids, batch, ours, set(ours.ids))
+                agreed, _ = self._settle(interim, side, ids, batch, ours, set(ours.ids))
             elif self.policy != "discard":
                 self.findings.add("conflict", ids)
             self.baseline.record(side, ids if self.policy == "discard" else agreed, batch)
@@ -112,7 +112,7 @@ class _Merge:
     def finish(self) -> Changes:
         # The baseline may claim only writes that are durable.
         if self._writer:
-            self.pace.retry(self._writer.collection.finish)
+            self._writer.collection.flush(index=True)
         if self.write:
             self.baseline.save()
         return self._writer.changes if self._writer else Changes()
@@ -137,8 +137,8 @@ class _Merge:
             raise Suspicious(
                 f"{replaced:,} of the {had:,} records that the {side} had at the cut-over are "
                 f"changed or gone, as if it was emptied or rebuilt, so the {self.side} was left "
-                f"as it is. If these are real writes: {self.session.command(verb)} "
-                "--changes carry. To leave them behind, give --changes discard"
+                "as it is. To leave them behind, give --changes discard. If they are real writes: "
+                f"{self.session.commands(verb, changes='carry')}"
             )
 
     def _settle(
@@ -183,7 +183,8 @@ class _Merge:
         session = self.session
         if self.back:
             if session.state.phase == Phase.ROLLED_BACK:
-                rules.before_late_write_back(session)
-            self.into = self.pace.retry(partial(session.home.restore_point, session.state.move))
+                rules.before_late_write_back(session.lineage(), session.link)
+            folders = session.source_store.folders
+            self.into = (folders and folders.restore_point(session.state.move)) or self.into
             session.update(restored=self.into.identity)
         return self.into

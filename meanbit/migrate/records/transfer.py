@@ -1,11 +1,9 @@
 """Making a target hold what its source holds: the first copy, catch-ups, and filling in place."""
 
-import queue
-import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Id
@@ -14,6 +12,7 @@ from meanbit.migrate.records.compare import Pairs, as_kept, differences, fetch, 
 from meanbit.migrate.reports import Changes
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.runtime.retrying import bare
 from meanbit.migrate.study.sample import checked_vectors
 
 REPAIR_ROUNDS = 8
@@ -37,14 +36,16 @@ class Writer:
             # The encoder would name a row of this batch, and the operator needs the id.
             nonzero = refuses_zero(self.collection.space.scores)
             checked_vectors(self.origin, batch, nonzero=nonzero)
-        return self.collection.encode(batch)
+        return bare(self.collection).encode(batch)
 
     def write(self, batch: Batch, encoded: Any = None) -> None:
+        write = bare(self.collection).write
+
         def write_part(part: slice) -> None:
             if part.stop - part.start < len(batch):
-                self.collection.write(self.encode(batch.take(range(part.start, part.stop))))
+                write(self.encode(batch.take(range(part.start, part.stop))))
             else:
-                self.collection.write(self.encode(batch) if encoded is None else encoded)
+                write(self.encode(batch) if encoded is None else encoded)
 
         for _ in self.pace.in_parts(self.collection, len(batch), write_part):
             pass
@@ -58,7 +59,7 @@ class Writer:
         records, before = pick(wanted, ids), set(held.ids)
         gone = list(before.intersection(ids).difference(records.ids))
         self.write(records)
-        delete = self.collection.delete
+        delete = bare(self.collection).delete
         for _ in self.pace.in_parts(self.collection, len(gone), lambda part: delete(gone[part])):
             pass
         updated = len(before.intersection(records.ids))
@@ -67,7 +68,7 @@ class Writer:
         self.deleted += len(gone)
 
     def flush(self) -> None:
-        self.pace.retry(self.collection.flush)
+        self.collection.flush()
         self._flushed = time.monotonic()
 
 
@@ -91,7 +92,7 @@ def copy(source: Collection, target: Collection, pace: Pace) -> Changes:
 
 def catch_up(source: Collection, target: Collection, pace: Pace) -> Changes:
     """Write what differs and delete what is gone. It needs no cursor, so it also resumes."""
-    pace.retry(lambda: target.copy_settings(source))
+    target.adopt(source.describe())
     writer = Writer(target, pace, source)
     for _, wanted, held in Pairs(source, target, pace, "catching up"):
         wrong = [*differences(as_kept(target, wanted), held, source, target), *stale_ids(held)]
@@ -117,29 +118,8 @@ def fill(view: Collection, pace: Pace, stage: str = "encoding") -> Changes:
 
 
 def _read_ahead(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
-    ready: queue.Queue[Batch | BaseException | None] = queue.Queue(1)
-    stop = threading.Event()
-
-    def produce() -> None:
-        try:
-            for batch in batches:
-                ready.put(batch)
-                if stop.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    reader = threading.Thread(target=produce, daemon=True)
-    reader.start()
-    try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item
-    finally:
-        stop.set()
-        while reader.is_alive():
-            with suppress(queue.Empty):
-                ready.get_nowait()
-            reader.join(0.01)
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = reader.submit(next, batches, None)
+            yield batch

@@ -5,16 +5,17 @@ from functools import partial
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.runtime.retrying import bare
 
 
 def walk(
     collection: Collection, pace: Pace, stage: str, *, check: bool = False
 ) -> Generator[Batch, None, None]:
     """Every record, batch by batch."""
-    meter = pace.meter(stage, pace.retry(collection.count))
+    meter = pace.meter(stage, collection.count())
     cursor = None
     while True:
-        batch, cursor = pace.sized(collection, partial(collection.scan, cursor, check=check))
+        batch, cursor = pace.sized(collection, partial(bare(collection).scan, cursor, check=check))
         pace.throttle(len(batch))
         if len(batch):
             yield batch
@@ -25,10 +26,10 @@ def walk(
 
 def walk_ids(collection: Collection, pace: Pace, stage: str) -> Iterator[list[Id]]:
     """Every id, batch by batch."""
-    meter = pace.meter(stage, pace.retry(collection.count))
+    meter = pace.meter(stage, collection.count())
     cursor = None
     while True:
-        ids, cursor = pace.sized(collection, partial(collection.list_ids, cursor), light=True)
+        ids, cursor = pace.sized(collection, partial(bare(collection).list_ids, cursor), light=True)
         if ids:
             yield ids
         meter.advance(len(ids))
@@ -40,4 +41,6 @@ def read(
     collection: Collection, ids: Sequence[Id], pace: Pace, *, check: bool = False
 ) -> Iterator[Batch]:
     """The records with these ids, in batches that the store accepts."""
-    return pace.in_parts(collection, len(ids), lambda part: collection.read(ids[part], check=check))
+    return pace.in_parts(
+        collection, len(ids), lambda part: bare(collection).read(ids[part], check=check)
+    )

@@ -5,7 +5,6 @@ machines respect it until its lease ends. On its own machine a file lock tells a
 holder lives, so a killed run can be resumed without waiting.
 """
 
-import re
 import shutil
 import tempfile
 import threading
@@ -13,8 +12,9 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Self
 
+import msgspec
 from filelock import FileLock, Timeout
 
 from meanbit.core.errors import CheckFailed
@@ -23,6 +23,15 @@ from meanbit.migrate.state.notebook import Notebook
 LEASE_SECONDS = 120.0
 RENEW_SECONDS = 10.0
 HEARTBEAT_SECONDS = 20.0
+
+
+class _Lease(msgspec.Struct):
+    token: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    until: float
+
+
+class _Hint(msgspec.Struct):
+    latest: Annotated[int, msgspec.Meta(ge=0, le=2**53)] = 0
 
 
 class Lock:
@@ -45,16 +54,17 @@ class Lock:
         self._number = number + 1
         try:
             self._write(LEASE_SECONDS, replace=False)
-            if (self._notes.get(f"lock-{self._number}") or {}).get("token") != self._token:
+            winner = self._notes.get(f"lock-{self._number}", _Lease)
+            if winner is None or winner.token != self._token:
                 self._beacon.release()
                 shutil.rmtree(_folder(self._token), ignore_errors=True)
                 raise self._busy()
-            self._notes.put("lock", {"latest": self._number})
+            self._notes.put("lock", _Hint(self._number))
         except BaseException:
             self._beacon.release()
             raise
-        if holder and _is_token(holder.get("token")):
-            shutil.rmtree(_folder(holder["token"]), ignore_errors=True)
+        if holder:
+            shutil.rmtree(_folder(holder.token), ignore_errors=True)
         if self._notes.store.threads:
             self._heart.start()
         return self
@@ -78,7 +88,7 @@ class Lock:
             if abs(time.time() - self._renewed) < RENEW_SECONDS:
                 return
             self._write(LEASE_SECONDS)
-            if self._notes.get(f"lock-{self._number + 1}") is not None:
+            if self._notes.has(f"lock-{self._number + 1}"):
                 self._renewed = 0.0
                 raise CheckFailed(
                     f"another run took over the migration to {self._notes.to}, so this one stopped"
@@ -92,7 +102,7 @@ class Lock:
 
     def _write(self, lease: float, *, replace: bool = True) -> None:
         now = time.time()
-        note = {"token": self._token, "until": now + lease if lease else 0}
+        note = _Lease(self._token, now + lease if lease else 0)
         self._notes.put(f"lock-{self._number}", note, replace=replace)
         self._renewed = now
 
@@ -107,32 +117,26 @@ def is_held(notes: Notebook) -> bool:
     return _alive(_latest(notes)[1])
 
 
-def _latest(notes: Notebook) -> tuple[int, dict[str, Any] | None]:
-    hint = (notes.get("lock") or {}).get("latest")
-    number = hint if isinstance(hint, int) and 0 < hint < 2**53 else 0
-    holder = notes.get(f"lock-{number}") if number else None
-    while (later := notes.get(f"lock-{number + 1}")) is not None:
+def _latest(notes: Notebook) -> tuple[int, _Lease | None]:
+    number = (notes.get("lock", _Hint) or _Hint()).latest
+    holder = notes.get(f"lock-{number}", _Lease) if number else None
+    while (later := notes.get(f"lock-{number + 1}", _Lease)) is not None:
         number, holder = number + 1, later
     return number, holder
 
 
-def _alive(holder: dict[str, Any] | None) -> bool:
-    until = (holder or {}).get("until")
-    if not holder or not until or not isinstance(until, int | float):
+def _alive(holder: _Lease | None) -> bool:
+    if holder is None or not holder.until:
         return False
-    if _is_token(holder.get("token")) and _folder(holder["token"]).is_dir():
+    if _folder(holder.token).is_dir():
         try:
-            with FileLock(_folder(holder["token"]) / "alive", blocking=False):
+            with FileLock(_folder(holder.token) / "alive", blocking=False):
                 return False
         except Timeout:
             return True
         except OSError:
             pass  # Another user's folder, so the lease decides.
-    return time.time() < until
-
-
-def _is_token(token: object) -> bool:
-    return isinstance(token, str) and re.fullmatch("[0-9a-f]{32}", token) is not None
+    return time.time() < holder.until
 
 
 def _folder(token: str) -> Path:

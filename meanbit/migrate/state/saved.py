@@ -1,15 +1,16 @@
 """Where a migration stands. It is saved with the target."""
 
 import base64
-import binascii
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from meanbit.adapters.contract import Layout, Move
+from meanbit.adapters.keyvalue import space_from, space_text
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
 from meanbit.core.sampling import sample_rows
@@ -88,7 +89,7 @@ def save_state(notes: Notebook, state: State) -> State:
 
 def load_state(notes: Notebook, *, in_place: bool, backups: bool = True) -> State | None:
     """A backup is a target that was copied without its source, while the first one remains."""
-    saved = notes.get(_key(in_place))
+    saved = notes.get(_key(in_place), dict[str, Any])
     if saved is None:
         return None
     if (version := saved.pop("version", None)) != VERSION:
@@ -97,31 +98,19 @@ def load_state(notes: Notebook, *, in_place: bool, backups: bool = True) -> Stat
             f"meanbit reads {VERSION}. Use the version of meanbit that began it"
         )
     try:
-        saved["phase"], saved["layout"] = Phase(saved["phase"]), Layout(**saved["layout"])
-        saved["previous"] = saved["previous"] and Layout(**saved["previous"])
-        state = State(**saved)
-    except (KeyError, TypeError, ValueError) as error:
+        state = msgspec.convert(saved, State)
+    except msgspec.ValidationError as error:
         raise notes.damaged(_key(in_place)) from error
-    texts = (state.name, state.source, state.to, state.target, state.fingerprint, state.updated)
-    if not (
-        all(isinstance(text, str) for text in texts)
-        and all(
-            isinstance(text, str | None) for text in (state.vector, state.alias, state.restored)
-        )
-        and isinstance(state.recall, float)
-        and isinstance(state.candidates, int | None)
-    ):
-        raise notes.damaged(_key(in_place))
-    if state.to == notes.to:
+    folders = notes.store.folders
+    if state.to == notes.to or folders is None:
         return state
     places = {key: getattr(state, key) for key in ("name", "source", "to", "target", "restored")}
     moved: dict[str, Any] = {
-        key: place and notes.store.relocate(place, state.to, notes.to)
-        for key, place in places.items()
+        key: place and folders.relocate(place, state.to, notes.to) for key, place in places.items()
     }
     if not backups and moved["source"] == state.source:
         first = Notebook(notes.store, state.to, notes.pace)
-        if first.get(_key(in_place)) is not None:
+        if first.has(_key(in_place)):
             return None
     return replace(state, **moved)
 
@@ -132,7 +121,7 @@ def note_creation(notes: Notebook) -> None:
 
 def created_at(notes: Notebook) -> str:
     """When the target was begun, to compare with `State.updated`. "" if that was not noted."""
-    return str((notes.get("created") or {}).get("at", ""))
+    return (notes.get("created", dict[str, str]) or {}).get("at", "")
 
 
 def keep_queries(notes: Notebook, queries: Floats | None) -> None:
@@ -148,23 +137,19 @@ def keep_queries(notes: Notebook, queries: Floats | None) -> None:
 
 
 def kept_queries(notes: Notebook) -> Floats | None:
-    if notes.get("queries") is None:
+    if not notes.has("queries"):
         return None
     lines = list(notes.lines("queries"))
     return np.array([np.frombuffer(base64.b64decode(line), "<f4") for line in lines])
 
 
 def save_space(notes: Notebook, space: Space) -> None:
-    notes.put_lines(f"space-{space.fingerprint}", [base64.b64encode(space.to_bytes()).decode()])
+    notes.put_lines(f"space-{space.fingerprint}", [space_text(space)])
 
 
 def load_space(notes: Notebook, fingerprint: str) -> Space:
     key = f"space-{fingerprint}"
-    try:
-        space = Space.from_bytes(base64.b64decode("".join(notes.lines(key))))
-    except binascii.Error as error:
-        raise notes.damaged(key) from error
-    if space.fingerprint != fingerprint:
+    if (space := space_from("".join(notes.lines(key)), fingerprint)) is None:
         raise notes.damaged(key)
     return space
 

@@ -2,27 +2,29 @@
 
 import errno
 import os
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
+from meanbit.adapters import signposts
 from meanbit.adapters.contract import Collection, NotFound, Store
 from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
+from meanbit.core.space import Space
 from meanbit.core.storage import StrPath
-from meanbit.migrate.history.discover import Finder, Migration, Place, choose
-from meanbit.migrate.history.lineage import Handover, Lineage
+from meanbit.migrate.history.choice import choose
+from meanbit.migrate.history.discover import Finder, Migration, place_of
+from meanbit.migrate.history.lineage import Lineage, Link
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.runtime.retrying import bare, retrying
+from meanbit.migrate.state.commands import Commands
 from meanbit.migrate.state.lock import Lock
 from meanbit.migrate.state.notebook import Notebook
 from meanbit.migrate.state.saved import (
     BEFORE_SWITCH,
-    Phase,
     State,
     kept_queries,
     load_space,
@@ -32,28 +34,25 @@ from meanbit.migrate.state.saved import (
 
 
 class Session:
-    """`home` is the source's store, and `there` the target's. Most often they are one."""
+    """Most often the source's store and the target's are one. Calls on both are retried."""
 
     def __init__(
-        self,
-        home: Store,
-        name: str | None,
-        vector: str | None,
-        to: str | None,
-        pace: Pace,
-        finder: Finder,
+        self, store: Store, name: str | None, vector: str | None, pace: Pace, finder: Finder
     ) -> None:
-        self.home = self.there = home
-        self.address, self.shown_target, self._finder = home.address, "", finder
-        self.name, self.vector, self.given_to, self.pace = name, vector, to, pace
-        self.to, self.in_place = "", False
+        self.source_store = self.target_store = store
+        self.name, self.vector, self.pace, self._finder = name, vector, pace, finder
+        self.given_to: str | None = None
+        self.to, self.shown_target, self.in_place = "", "", False
         self.saved: State | None = None
         self.queries_file: str | None = None
+        self._address = store.address
         self._named: Collection | None = None
+        self._linked: dict[Link, Migration] | None = None
+        self._damage: InputError | None = None
 
     @property
     def notes(self) -> Notebook:
-        return Notebook(self.there, self.to, self.pace)
+        return Notebook(self.target_store, self.to, self.pace)
 
     @property
     def state(self) -> State:
@@ -66,13 +65,29 @@ class Session:
             )
         return self.saved
 
+    @property
+    def commands(self) -> Commands:
+        name = self.name
+        if name is None and self.source_store.names_collections:
+            name = (self.saved or self.named()).name
+        return Commands(
+            self._address, name, self.saved, self.given_to, self.vector, self.queries_file
+        )
+
+    @property
+    def link(self) -> Link:
+        """This migration, as the rules of `history` take it."""
+        own = Migration(self.state, self.notes, self.source_store)
+        return replace(own.link(), commands=self.commands)
+
     def update(self, **changes: Any) -> None:
         self.saved = save_state(self.notes, replace(self.state, **changes))
+        self._linked = None
 
     def named(self) -> Collection:
         """The collection that the operator's name means now."""
         if self._named is None:
-            self._named = self.pace.retry(partial(self.home.open, self.name, self.vector))
+            self._named = self.source_store.open(self.name, self.vector)
         return self._named
 
     def source(self) -> Collection:
@@ -82,20 +97,20 @@ class Session:
         named, self._named = self._named, None
         if named and (named.identity, named.vector) == (identity, state.vector):
             return named
-        return self.pace.retry(partial(self.home.reopen, identity, state.vector))
+        return self.source_store.open(identity, state.vector)
 
     def target(self) -> Collection:
         """The target, opened afresh. In place, the source as seen through the new Space."""
         state = self.state
         if state.in_place:
             source, space = self.source(), load_space(self.notes, state.fingerprint)
-            if not source.carries(state.fingerprint):
+            if not (source.in_place and source.in_place.carries(state.fingerprint)):
                 raise NotFound(
                     f"{source.name} no longer has the vector that this migration added, so it was "
-                    f"replaced or rebuilt. To start again: {self.command('migrate')}"
+                    f"replaced or rebuilt. To start again: {self.commands('migrate')}"
                 )
-            return self.pace.retry(lambda: self.there.extend(source, state.layout, space))
-        target = self.pace.retry(partial(self.there.reopen, state.target, state.vector))
+            return extended(source, space)
+        target = self.target_store.open(state.target, state.vector)
         ours = target.space is not None and (
             target.space.fingerprint == state.fingerprint
             or (state.phase not in BEFORE_SWITCH and load_state(self.notes, in_place=True))
@@ -109,54 +124,42 @@ class Session:
 
     def target_as_it_is(self) -> Collection:
         """A copy's target after the switch. Its records count, whatever became of its Space."""
-        state = self.state
-        identity = self.lineage(strict=False).stand_in(*self._ends()).identity
-        return self.pace.retry(partial(self.there.reopen, identity, state.vector))
+        identity = self.lineage(strict=False).successor(self.link).identity
+        return self.target_store.open(identity, self.state.vector)
 
-    def if_present(self, opener: Callable[[], Collection]) -> Collection | None:
-        """`source` or `target`, or None if the operator has deleted it."""
-        try:
-            return opener()
-        except NotFound:
-            return None
+    def lineage(self, *, strict: bool = True, afresh: bool = False) -> Lineage:
+        """The linked migrations, read once for each state of this one.
 
-    def lineage(self, source: str | None = None, *, strict: bool = True) -> Lineage:
-        """The linked migrations, read afresh. Damaged state stops only a `strict` reader."""
-        source = source or self.state.source
-        return Lineage(self._finder.around(self.home, source, self.there, self.to, strict=strict))
+        Damaged state stops only a `strict` reader.
+        """
+        if self._linked is None or afresh:
+            source = self.saved.source if self.saved else self.named().identity
+            found = self._finder.around(self.source_store, source, self.notes)
+            self._linked, self._damage = {each.read(): each for each in found}, self._finder.damage
+        if strict and self._damage:
+            raise self._damage
+        return Lineage(self._linked)
 
-    def handover(self, source: str, *, strict: bool = True) -> Handover | None:
-        """What took the writes from this collection of the source's store. None if it is live."""
-        return self.lineage(source, strict=strict).handover(Place.of(self.home, source))
-
-    def onward(self, *, strict: bool = True) -> list[Handover]:
-        """How later migrations have handed on the target's writes."""
-        if self.saved is None or self.saved.in_place:
-            return []
-        return self.lineage(strict=strict).onward(*self._ends())
-
-    def queries_behind(self, upgraded: Collection) -> Floats | None:
-        """The real queries that were kept by the migration which made this collection."""
-        place = Place.of(self.home, upgraded.identity)
-        linked = self._finder.around(self.home, upgraded.identity, strict=False)
-        kept = (kept_queries(each.notes) for each in linked if each.target == place)
-        return next((queries for queries in kept if queries is not None), None)
-
-    def _ends(self) -> tuple[Place, Place]:
-        return Place.of(self.home, self.state.source), Place.of(self.there, self.state.target)
-
-    def of(self, migration: Migration) -> "Session":
-        """A session on a linked migration."""
-        state, home = migration.state, migration.home
-        other = Session(home or migration.there, None, state.vector, None, self.pace, self._finder)
-        other.address = home.locate(state.source) if home else "SOURCE"
+    def of(self, link: Link) -> "Session":
+        """A session on a migration that `lineage` has given."""
+        assert self._linked is not None
+        migration = self._linked[link]
+        store = migration.source_store or migration.notes.store
+        other = Session(store, None, link.state.vector, self.pace, self._finder)
+        other._address = link.commands.store
         other._adopt(migration)
         return other
 
+    def queries_behind(self, upgraded: Collection) -> Floats | None:
+        """The real queries that were kept by the migration which made this collection."""
+        place = place_of(self.source_store, upgraded.identity)
+        linked = self._finder.around(self.source_store, upgraded.identity)
+        kept = (kept_queries(each.notes) for each in linked if each.link().target == place)
+        return next((queries for queries in kept if queries is not None), None)
+
     def signpost(self) -> list[str]:
         """Let commands on the source find this migration. Returns a notice if they will not."""
-        state = self.state
-        if self.pace.retry(partial(self.home.signpost, state.source, self.there, self.to)):
+        if signposts.post(self.source_store, self.state.source, self.target_store, self.to):
             return []
         return [
             "This migration could not be noted beside the source, so always give --to. A cut-over "
@@ -175,8 +178,8 @@ class Session:
         def is_meant(migration: Migration) -> bool:
             state = migration.state
             # A migration from another store is driven from that store.
-            home = migration.home if state.elsewhere else migration.there
-            if home is not self.home or self.vector not in (None, state.vector):
+            store = migration.source_store if state.elsewhere else migration.notes.store
+            if store is not self.source_store or self.vector not in (None, state.vector):
                 return False
             target = "" if state.elsewhere else state.target
             return (
@@ -185,36 +188,48 @@ class Session:
                 or (identity is None and self.name is None)
             )
 
-        finder = self._finder
-        found = finder.around(self.home, identity) if identity else finder.noted(self.home)
-        meant = list(filter(is_meant, found))
-        if identity is None and len({each.state.name for each in meant}) != 1:
+        finder, store = self._finder, self.source_store
+        found = finder.around(store, identity) if identity else finder.listed(store)
+        if finder.damage:
+            raise finder.damage
+        meant = {each.link(): each for each in found if is_meant(each)}
+        if identity is None and len({link.state.name for link in meant}) != 1:
             self.named()
-        if chosen := choose(meant, undoing=undoing):
-            self._adopt(chosen)
+        if chosen := choose(list(meant), undoing=undoing):
+            self._adopt(meant[chosen])
 
     def _adopt(self, migration: Migration) -> None:
-        self.saved, self.there = migration.state, migration.there
+        self.saved, self.target_store = migration.state, migration.notes.store
         self.to, self.in_place = migration.notes.to, migration.state.in_place
-        self.shown_target = migration.to
+        self.shown_target = migration.link().to
         if migration.state.elsewhere:
-            self.given_to = migration.to
+            self.given_to = self.shown_target
 
     def aim(self, to: str, *, in_place: bool = False) -> None:
         self.to, self.in_place = to, in_place
-        self.shown_target = to if self.there is self.home else self.there.address
+        at_home = self.target_store is self.source_store
+        self.shown_target = to if at_home else self.target_store.address
         self.saved = load_state(self.notes, in_place=in_place)
 
-    def check_ownership(self) -> None:
-        """Refuse a target that belongs to the migration of another collection."""
+    def aim_as_given(self, to: str) -> None:
+        scheme, colon, _ = to.partition(":")
+        if colon and scheme.isalpha() and scheme != self.source_store.scheme:
+            # The rest is not repeated, since a URL can hold a password.
+            raise InputError(
+                f"--to {scheme}:... names another store, and meanbit cannot copy this source "
+                "there. Give a collection's name in the source's store or, for a file, a path"
+            )
+        self.target_store, name = self._finder.destination(self.source_store, to)
+        self.aim(name or self.name or self.named().name)
+        # An address is shown as its store gives it, without secrets.
+        self.given_to = self.shown_target if has_scheme(to) else to
         state = self.saved
         if state is None or self.name in (state.name, state.alias or ""):
             return
         # By now the store has two collections, so the target alone must say which is meant.
-        if self.name is None and self.if_present(self.named) is None:
+        if self.name is None and if_present(self.named) is None:
             self.name = state.name
-            return
-        if self.named().identity not in (state.source, state.target, state.restored):
+        elif self.named().identity not in (state.source, state.target, state.restored):
             raise InputError(
                 f"the target {self.to} is taken by the migration of {state.name}. "
                 "Choose another with --to"
@@ -223,8 +238,9 @@ class Session:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the migration's lock. What was read before it must still be true."""
-        with Lock(Notebook(self.there, self.to, Pace(self.there))) as lock:
-            self.pace.guard = lock.keep
+        store = self.target_store
+        with Lock(Notebook(store, self.to, Pace(bare(store)))) as lock:
+            self.pace.guard, self._linked = lock.keep, None
             try:
                 if load_state(self.notes, in_place=self.in_place) != self.saved:
                     raise CheckFailed(
@@ -235,58 +251,18 @@ class Session:
             finally:
                 self.pace.guard = None
 
-    def command(self, verb: str, *flags: str) -> str:
-        """A command line for this migration."""
-        state = self.saved
-        words = ["meanbit", verb, self.address]
-        # A file's name is its identity and its address. Other collections need naming.
-        name = self.name or (state.name if state else self.named().name)
-        if self.name or not (os.path.isabs(name) or " " in name):
-            words += ["-c", name]
-        if self.vector:
-            words += ["--vector", self.vector]
-        if state and verb == "migrate":
-            words += ["--scores", state.layout.scores, *["--in-place"] * state.in_place]
-        if state and not state.in_place:
-            words += ["--to", self.given_to or state.to]
-        if self.queries_file and verb not in ("status", "rollback"):
-            flags = (*flags, "--queries", self.queries_file)
-        return shlex.join([*words, *flags])
 
-    def next_step(self) -> str:
-        if self.saved is None:
-            return f"Compare the options: {self.command('plan')}"
-        match self.saved.phase:
-            case Phase.COPYING:
-                return f"Resume the copy: {self.command('migrate')}"
-            case Phase.COPIED:
-                commands = " && ".join(map(self.command, ("verify", "cutover")))
-                return f"Check it, then switch: {commands}"
-            case Phase.CUTTING_OVER:
-                return f"Finish the switch: {self.command('cutover')}"
-            case Phase.CUT_OVER if self.saved.in_place:
-                return f"Nothing is left to do. To undo it: {self.command('rollback')}"
-            case Phase.CUT_OVER:
-                return (
-                    "When every application has moved, recover any late writes to the source: "
-                    f"{self.command('cutover')}"
-                )
-            case Phase.ROLLING_BACK:
-                return f"Finish the rollback: {self.command('rollback')}"
-            case Phase.ROLLED_BACK if self.saved.restored not in (None, self.saved.source):
-                return "To try again, migrate the restored copy to a new target."
-            case Phase.ROLLED_BACK:
-                return f"To try again: {self.command('migrate')}"
+def if_present(opener: Callable[[], Collection]) -> Collection | None:
+    """A session's source or target, or None if the operator has deleted it."""
+    try:
+        return opener()
+    except NotFound:
+        return None
 
 
-def _refuse_other_kind(home: Store, to: str) -> None:
-    scheme, colon, _ = to.partition(":")
-    if colon and scheme.isalpha() and scheme != home.scheme:
-        # The rest is not repeated, since a URL can hold a password.
-        raise InputError(
-            f"--to {scheme}:... names another store, and meanbit cannot copy this source there. "
-            "Give a collection's name in the source's store or, for a file, a path"
-        )
+def extended(source: Collection, space: Space) -> Collection:
+    assert source.in_place is not None, "`migrate` refuses any other collection"
+    return source.in_place.extend(space)
 
 
 @contextmanager
@@ -308,26 +284,15 @@ def open_session(
     if given == "":
         raise InputError("--to is empty. Give the target's name")
     pace = Pace(progress=progress, max_rate=max_rate)
-    write_home = write_source or (write and not has_scheme(given or ""))
+    write_source = write_source or (write and not has_scheme(given or ""))
     try:
         with ExitStack() as stack:
-            home = stack.enter_context(open_store(store, write=write_home))
-            pace.stores.append(home)
-            session = Session(home, name, vector, given, pace, Finder(pace, stack, write=write))
+            opened = retrying(stack.enter_context(open_store(store, write=write_source)), pace)
+            session = Session(opened, name, vector, pace, Finder(pace, stack, write=write))
             if isinstance(queries, str | os.PathLike):
                 session.queries_file = os.fsdecode(queries)
             if given is not None:
-                _refuse_other_kind(home, given)
-                session.there, there_name = pace.retry(lambda: home.destination(given, write=write))
-                if session.there is not home:
-                    pace.stores.append(stack.enter_context(session.there))
-                # An address is shown as its store gives it, without secrets.
-                if has_scheme(given):
-                    session.given_to = (
-                        there_name if session.there is home else session.there.address
-                    )
-                session.aim(there_name or name or session.named().name)
-                session.check_ownership()
+                session.aim_as_given(given)
             elif search:
                 session.find(undoing=undoing)
             yield session

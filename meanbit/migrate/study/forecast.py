@@ -95,10 +95,10 @@ class SampleStudy:
         if space.scores != "centred" or len(self.sample.ids) < 2:
             return None
         source = self.source
-        score = None if old is None else source.to_score(old)
+        score = None if old is None else source.scale.to_score(old)
         found = cutoffs(space, self.sample.vectors, self.queries, score)
-        rises = source.from_score(-0.25) > source.from_score(-0.5)
-        return found.restated(source.from_score, "score" if rises else "distance")
+        rises = source.scale.from_score(-0.25) > source.scale.from_score(-0.5)
+        return found.restated(source.scale.from_score, "score" if rises else "distance")
 
     def notices(self, layout: Layout) -> list[str]:
         """What the operator should know about this source under this layout."""
@@ -119,10 +119,3 @@ def footprint(option: Option, space: Space | None) -> tuple[dict[str, int], dict
     """RAM and disk by part, with the Space's own matrices."""
     shared = {"shared matrix": space.nbytes} if space and option.layout else {}
     return {**option.ram, **shared}, {**option.disk, **shared}
-
-
-def size(count: float) -> str:
-    unit, scale = next(
-        (pair for pair in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= pair[1]), ("kB", 1e3)
-    )
-    return f"{count / scale:,.1f} {unit}"

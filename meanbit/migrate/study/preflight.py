@@ -1,9 +1,12 @@
 """What `migrate` decides and refuses before its first write."""
 
+import shutil
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from meanbit.adapters.contract import Collection, Layout, Option
+from rich.filesize import decimal
+
+from meanbit.adapters.contract import Collection, Description, Layout, Option, Store
 from meanbit.core.checks import refuses_zero
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.space import Space
@@ -12,10 +15,14 @@ from meanbit.migrate.records.checks import K
 from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.state.session import Session
-from meanbit.migrate.study.forecast import SampleStudy, size
+from meanbit.migrate.study.forecast import SampleStudy
 from meanbit.migrate.study.sample import checked_vectors
 
 DISK_MARGIN = 1.1
+_LOPSIDED = (
+    "a few columns, or the vectors' lengths, decide the scores, so these codes cannot rank them. "
+    "Nothing was written. Scale the columns alike, or leave the collection as it is"
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +72,10 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
     like = source.space if source.space and source.space.scores == wanted.scores else None
     if like and source.layout and wanted == Layout(wanted.scores):
         wanted = source.layout
-    option = pace.retry(lambda: session.there.offer(source, wanted, in_place=request.in_place))
+    described = source.describe()
+    option = session.target_store.offer(described, wanted, in_place=request.in_place)
     assert option.layout is not None
-    _refuse_unready_store(session, source, option, request.in_place)
+    _refuse_unready_store(session, described, option, request.in_place)
     study = SampleStudy(source, request.queries, pace)
     if source.fast_reads:
         nonzero = refuses_zero(wanted.scores)
@@ -90,7 +98,8 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
     outlook = study.outlook(space, option, request.recall, K)
     meter.advance(1)
     if outlook and not outlook.meets_target:
-        raise CheckFailed(_short_of_target(outlook.recall, request.recall))
+        short = _short_of_target(outlook.recall, request.recall)
+        raise CheckFailed(_LOPSIDED if space.shortlist_share else short)
     thresholds = study.cutoffs(space, request.threshold)
     notices = study.notices(option.layout)
     if request.threshold is not None and space.scores == "original":
@@ -99,19 +108,27 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
 
 
 def _refuse_unready_store(
-    session: Session, source: Collection, option: Option, in_place: bool
+    session: Session, source: Description, option: Option, in_place: bool
 ) -> None:
-    for check in session.pace.retry(lambda: session.there.checks(source, in_place=in_place)):
+    for check in session.target_store.assess(source, session.to, in_place=in_place).checks:
         if check.ok is False:
             raise InputError(f"{check.name}: {check.detail}")
-    needed, free = sum(option.disk.values()), session.pace.retry(session.there.free_bytes)
+    needed, free = sum(option.disk.values()), free_bytes(session.target_store, session.to)
     if in_place:
-        needed -= session.pace.retry(source.count) * source.dim * 4
+        needed -= source.rows * source.dim * 4
     if free is not None and free < needed * DISK_MARGIN:
         raise CheckFailed(
-            f"the target needs about {size(needed * DISK_MARGIN)} of disk, and {size(free)} is "
-            "free. Nothing was written. Free some space, or choose a target on another disk"
+            f"the target needs about {decimal(round(needed * DISK_MARGIN))} of disk, and "
+            f"{decimal(free)} is free. Nothing was written. Free some space, or choose a target "
+            "on another disk"
         )
+
+
+def free_bytes(store: Store, name: str) -> int | None:
+    """On the disk where this collection is or will be, if that is on this machine."""
+    if not (store.folders and (path := store.folders.path_of(name))):
+        return None
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
 
 
 def _short_of_target(expected: Recall, target: float) -> str:

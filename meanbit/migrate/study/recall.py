@@ -68,7 +68,8 @@ class RecallMeter:
 
     def measure(self, goal: float, candidates: int | None = None) -> Recall:
         """Blends are harder than real queries, so they count only if they fall far under `goal`."""
-        used = candidates or self.pace.retry(partial(self.searched.candidates, self.k))
+        tuning = self.searched.tuning
+        used = candidates or (tuning.candidates(self.k) if tuning else None)
         each, *blended = (self._recalls(kind, candidates) for kind in self._kinds)
         if blended and blended[0].mean() < min(each.mean(), 1 - 2 * (1 - goal)):
             each = blended[0]
@@ -90,7 +91,7 @@ class RecallMeter:
         each = []
         for start in queries[::_QUERIES_A_CALL]:
             block = self.queries[start : min(start + _QUERIES_A_CALL, queries.stop)]
-            found = self.pace.retry(partial(self.searched.search, block, depth, candidates))
+            found = self.searched.search(block, depth, candidates)
             each += self._mark(start, found)
             meter.advance(len(block))
         return np.array(each)

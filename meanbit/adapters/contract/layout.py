@@ -1,0 +1,102 @@
+"""The ways in which a backend can store a collection, and what each costs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from meanbit.core.checks import Scores, check_choice
+from meanbit.core.codecs import SIGN_CODECS
+from meanbit.core.errors import InputError
+
+
+class Capabilities(NamedTuple):
+    """What a backend takes in a Layout. The first of each is its default."""
+
+    backend: str
+    codecs: tuple[str, ...]
+    rescores: tuple[str, ...] = ("float32",)
+    indexes: tuple[str, ...] = ()
+    """Indexes of its own that compare sign bits."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a target is stored. In a request, None leaves the choice to the backend."""
+
+    scores: Scores
+    codec: str | None = None
+    """A codec's name, or "none" for centred floats."""
+    code_bytes: int | None = None
+    rescore: str | None = None
+    """Either "float32", "float16", "int8" or "none"."""
+    index: str | None = None
+
+    def completed(self, able: Capabilities) -> "Layout":
+        """With a codec and a rescore type, or an error for choices that do not go together."""
+        if self.index and not able.indexes:
+            raise InputError(f"{able.backend} builds its own index. Leave `index` out")
+        usual = "rotated" if self.index else "none" if self.scores == "centred" else able.codecs[0]
+        codec, rescore = self.codec or usual, self.rescore or able.rescores[0]
+        check_choice("`index`", self.index, (None, *able.indexes))
+        check_choice(f"on {able.backend}, `codec`", codec, (*able.codecs, "none"))
+        check_choice(f"on {able.backend}, `rescore`", rescore, able.rescores)
+        if self.index and codec not in SIGN_CODECS:
+            raise InputError(
+                f"`index={self.index}` compares sign bits, so it cannot hold `codec={codec}`. "
+                "Choose `codec=rotated` or binary-centred, or leave `index` out"
+            )
+        if self.index and rescore == "none":
+            raise InputError(
+                f"`index={self.index}` gives Hamming distances, and needs rescoring to give "
+                "scores. Choose `rescore=int8`, or leave `index` out"
+            )
+        if codec == "none" and self.scores == "original":
+            raise InputError("`scores=original` with `codec=none` changes nothing. Choose a codec")
+        if codec == "none" and (self.code_bytes is not None or rescore != "float32"):
+            raise InputError("`code_bytes` and `rescore` apply to codes. Choose a `codec`")
+        return Layout(self.scores, codec, self.code_bytes, rescore, self.index)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run a collection, and its cost. `layout` is None if it needs no migration."""
+
+    label: str
+    layout: Layout | None
+    ram: Mapping[str, int]
+    """Bytes for the whole collection by part: "codes", "side data", "graph", "originals".
+
+    Leave out the Space's shared matrix, which the plan adds.
+    """
+    disk: Mapping[str, int]
+    scan: Literal["exact", "codes", "hamming"] = "exact"
+    """How candidates are ranked: by floats, a float query against codes, or bits against bits."""
+    native_codec: str | None = None
+    """For a native setting: our codec that models it ("binary" for raw signs), if one does."""
+    setting: str = ""
+    """For a native setting: the change to make."""
+    notices: Sequence[str] = ()
+    """What unwrapped clients will notice, and what to deploy or pause first."""
+    max_candidates: int = 2000
+    """The most candidates that a search in this layout may sensibly rescore."""
+    query_mean: bool = True
+    """Whether the layout can give queries a mean of their own."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One precondition, such as the server's version or our rights. None: cannot be known."""
+
+    name: str
+    ok: bool | None
+    detail: str
+
+
+class Assessment(NamedTuple):
+    """What a store says of a migration before it begins."""
+
+    options: list[Option]
+    """First "leave it alone", then native settings, centred floats and each codec."""
+    checks: Sequence[Check] = ()
+    targets: Iterable[str] | None = None
+    """Endless values for `Store.destination`, best first. None: NAME-v2, NAME-v3 and so on."""
