@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.common import load
-from meanbit.core.exact import unit
+from meanbit.core.arrays.exact import unit
 
 DATA = Path(os.environ.get("MEANBIT_DATA", Path(__file__).parent.parent / "shared" / "data"))
 

@@ -17,8 +17,8 @@ import numpy as np
 import meanbit
 from benchmarks.common import Dataset, table
 from benchmarks.scifact_data import CACHE, embed_scifact, read_chunks, read_claims
-from meanbit.core.evaluation.ranking import bootstrap
-from meanbit.core.exact import recall, top_k
+from meanbit.core.analysis.ranking import bootstrap
+from meanbit.core.arrays.exact import recall, top_k
 
 MODELS = ("google/flan-t5-base", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PASSAGES = 3

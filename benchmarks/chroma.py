@@ -21,8 +21,8 @@ import meanbit
 from benchmarks.common import load, synthetic, table
 from integration.chroma.support import embedded, names
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.store import store_of
-from meanbit.core.exact import ExactSearch, recall
+from meanbit.adapters.chroma.migration.store import store_of
+from meanbit.core.arrays.exact import ExactSearch, recall
 from meanbit.migrate import tune
 
 BATCH = 2000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from meanbit.core.exact import ExactSearch, unit
+from meanbit.core.arrays.exact import ExactSearch, unit
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 import meanbit
 from benchmarks.common import load, table
-from meanbit.core.exact import ExactSearch
+from meanbit.core.arrays.exact import ExactSearch
 
 STEADY_STREAMS = 200
 SWITCHES = 20

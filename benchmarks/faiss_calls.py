@@ -17,7 +17,7 @@ import meanbit
 from benchmarks.common import load, synthetic, table
 from meanbit.adapters.faiss import read_index, wrap, write_index
 from meanbit.adapters.files import open_vectors
-from meanbit.core.exact import ExactSearch, recall
+from meanbit.core.arrays.exact import ExactSearch, recall
 
 LAYOUTS = {
     "flat": None,

@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.common import load, table
 from meanbit.adapters.faiss import read_index
-from meanbit.core.exact import recall
+from meanbit.core.arrays.exact import recall
 
 COMMAND = [sys.executable, "-c", "from meanbit.cli import main; main()", "migrate"]
 

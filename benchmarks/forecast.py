@@ -7,9 +7,9 @@ import argparse
 
 import meanbit
 from benchmarks.common import load, synthetic, table
-from meanbit.core.evaluation.forecast import forecast, forecast_rows
-from meanbit.core.exact import ExactSearch, recall
-from meanbit.core.sampling import sample_rows
+from meanbit.core.analysis.forecast import forecast, forecast_rows
+from meanbit.core.arrays.exact import ExactSearch, recall
+from meanbit.core.arrays.sampling import sample_rows
 
 CODECS = ("binary", "binary-centred", "rotated", "allocated")
 

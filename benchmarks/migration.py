@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.common import Dataset, load, synthetic, table
 from benchmarks.migration_backends import BACKENDS
-from meanbit.core.exact import unit
+from meanbit.core.arrays.exact import unit
 from meanbit.migrate import cutover, migrate, verify
 from meanbit.migrate.state.session import open_session
 from meanbit.migrate.study.recall import RecallMeter

@@ -20,9 +20,9 @@ from benchmarks.common import load, table
 from integration.qdrant.bridge import bridged
 from integration.qdrant.front import Front
 from meanbit.adapters.qdrant import UpdateOperation, best_quantization, create_shard, wrap
-from meanbit.adapters.qdrant.edge_models import request_to_edge, to_edge
-from meanbit.adapters.qdrant.schema import quantization_config
-from meanbit.core.exact import ExactSearch, recall
+from meanbit.adapters.qdrant.edge.as_edge import request_to_edge, to_edge
+from meanbit.adapters.qdrant.stored.schema import quantization_config
+from meanbit.core.arrays.exact import ExactSearch, recall
 from meanbit.migrate import tune
 
 ROWS = 20_000

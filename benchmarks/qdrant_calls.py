@@ -20,7 +20,7 @@ from benchmarks.common import load, synthetic, table
 from integration.qdrant.bridge import bridged
 from integration.qdrant.engines import equals
 from meanbit.adapters.qdrant import wrap
-from meanbit.core.exact import recall
+from meanbit.core.arrays.exact import recall
 from meanbit.migrate import tune
 
 SCORES = ("original", "centred")

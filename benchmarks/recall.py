@@ -5,7 +5,7 @@ import faiss
 import meanbit
 from benchmarks.common import table
 from benchmarks.peers_indexes import Rabitqlib, Turbovec
-from meanbit.core.exact import recall, top_k
+from meanbit.core.arrays.exact import recall, top_k
 
 
 def ours(dataset, codec="allocated", size=None, queries=False):

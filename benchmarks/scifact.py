@@ -10,7 +10,7 @@ import numpy as np
 import meanbit
 from benchmarks.common import Dataset, table
 from benchmarks.scifact_data import CACHE, embed_scifact
-from meanbit.core.exact import recall, top_k
+from meanbit.core.arrays.exact import recall, top_k
 
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
 CODES = {

@@ -12,8 +12,8 @@ from functools import partial
 
 from benchmarks.common import table
 from benchmarks.peers_indexes import Faiss, Hnsw, Meanbit, Rabitqlib, Turbovec, ladder
-from meanbit.core.exact import recall
-from meanbit.core.parallel import cores
+from meanbit.core.arrays.exact import recall
+from meanbit.core.arrays.parallel import cores
 
 TARGETS = (0.95, 0.99)
 MODES = [(threads, singly) for threads in (1, 2) for singly in (False, True)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meanbit.core.exact import unit
+from meanbit.core.arrays.exact import unit
 
 DIM = 96
 

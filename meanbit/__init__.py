@@ -3,22 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from meanbit.core.blocks import Block
+from meanbit.core.arrays.moments import RunningMean
 from meanbit.core.errors import CheckFailed, InputError, MeanbitError, SpaceError
-from meanbit.core.fitting import fit
-from meanbit.core.moments import RunningMean
-from meanbit.core.pending import PendingSpace
-from meanbit.core.projection import Projection
-from meanbit.core.space import Space, load
+from meanbit.core.space.blocks import Block
+from meanbit.core.space.fit import fit
+from meanbit.core.space.pending import PendingSpace
+from meanbit.core.space.projection import Projection
+from meanbit.core.space.space import Space, load
 
 if TYPE_CHECKING:
-    from meanbit.core.diagnosis import diagnose
-    from meanbit.core.drift import DriftMonitor, measure_drift
-    from meanbit.core.evaluation.comparison import evaluate
-    from meanbit.core.evaluation.forecast import forecast
-    from meanbit.core.evaluation.ranking import compare_scores
+    from meanbit.core.analysis.comparison import evaluate
+    from meanbit.core.analysis.diagnosis import diagnose
+    from meanbit.core.analysis.drift import DriftMonitor, measure_drift
+    from meanbit.core.analysis.forecast import forecast
+    from meanbit.core.analysis.ranking import compare_scores
+    from meanbit.core.analysis.thresholds import translate_threshold, unrelated_threshold
     from meanbit.core.index import Index
-    from meanbit.core.thresholds import translate_threshold, unrelated_threshold
 
 __version__ = "0.2.0"
 
@@ -47,15 +47,15 @@ __all__ = [
 
 # Loaded on first use: the compiler behind Index takes longer to import than all the rest.
 _ON_DEMAND = {
-    "DriftMonitor": "drift",
+    "DriftMonitor": "analysis.drift",
     "Index": "index",
-    "compare_scores": "evaluation.ranking",
-    "diagnose": "diagnosis",
-    "evaluate": "evaluation.comparison",
-    "forecast": "evaluation.forecast",
-    "measure_drift": "drift",
-    "translate_threshold": "thresholds",
-    "unrelated_threshold": "thresholds",
+    "compare_scores": "analysis.ranking",
+    "diagnose": "analysis.diagnosis",
+    "evaluate": "analysis.comparison",
+    "forecast": "analysis.forecast",
+    "measure_drift": "analysis.drift",
+    "translate_threshold": "analysis.thresholds",
+    "unrelated_threshold": "analysis.thresholds",
 }
 
 if not TYPE_CHECKING:

@@ -10,8 +10,10 @@ import meanbit
 from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import assert_exact, names
 from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.chroma import journal, notes, wrap
-from meanbit.adapters.chroma.link import Table
+from meanbit.adapters.chroma import wrap
+from meanbit.adapters.chroma.api import RawCollection
+from meanbit.adapters.chroma.layouts.compact import change_log
+from meanbit.adapters.chroma.stored import notes
 
 
 @pytest.fixture
@@ -32,17 +34,17 @@ def nearest(collection, vectors):
 
 def fail(monkeypatch, method, *, after):
     """Make one call to a user's collection fail, before or after Chroma has applied it."""
-    call = Table.call
+    call = RawCollection.call
 
     async def failing(table, name, **arguments):
         if name != method or not arguments["ids"][0].isdigit():
             return await call(table, name, **arguments)
-        monkeypatch.setattr(Table, "call", call)
+        monkeypatch.setattr(RawCollection, "call", call)
         if after:
             await call(table, name, **arguments)
         raise TimeoutError
 
-    monkeypatch.setattr(Table, "call", failing)
+    monkeypatch.setattr(RawCollection, "call", failing)
 
 
 def test_anothers_writes_show_within_the_refresh_time(connect, pair, rows):
@@ -57,7 +59,7 @@ def test_anothers_writes_show_within_the_refresh_time(connect, pair, rows):
 
 @pytest.mark.parametrize("page", [2000, 5])
 def test_random_writes_from_both_sides_agree(pair, rows, monkeypatch, page):
-    monkeypatch.setattr(journal, "LEASE_WRITES", 4)
+    monkeypatch.setattr(change_log, "LEASE_WRITES", 4)
     monkeypatch.setattr(pair[1]._client.state.follower, "page", page)
     random, held = np.random.default_rng(0), dict(zip(names(400), range(400), strict=True))
     for _ in range(30):
@@ -100,7 +102,7 @@ def test_a_failure_between_chromas_write_and_ours_loses_nothing(pair, rows, monk
 def test_the_journal_stays_small_and_a_reader_left_behind_reloads(connect, pair, rows, monkeypatch):
     writer, reader = pair
     for name, value in {"LEASE_ROWS": 1, "OLD_SECONDS": -1, "KEPT_ENTRIES": 3}.items():
-        monkeypatch.setattr(journal, name, value)
+        monkeypatch.setattr(change_log, name, value)
     for row in range(400, 410):
         writer.add([str(row)], rows[row])
     companion = connect().get_collection(f"meanbit-space-{writer.id.hex}")
@@ -110,16 +112,16 @@ def test_the_journal_stays_small_and_a_reader_left_behind_reloads(connect, pair,
 
 def test_a_write_that_outlasts_its_lease_calls_readers_back(pair, rows, monkeypatch):
     writer, reader = pair
-    call, later = Table.call, time.time_ns() + 5 * 10**9
+    call, later = RawCollection.call, time.time_ns() + 5 * 10**9
 
     async def slow(table, name, **arguments):
         if name == "_add" and arguments["ids"] == ["late"]:
-            monkeypatch.setattr(journal.Lease, "age", lambda _: 1000)
-            monkeypatch.setattr(table.link.api, "heartbeat", lambda: later)
+            monkeypatch.setattr(change_log.Lease, "age", lambda _: 1000)
+            monkeypatch.setattr(table.api.api, "heartbeat", lambda: later)
             reader.warm()
         return await call(table, name, **arguments)
 
-    monkeypatch.setattr(Table, "call", slow)
+    monkeypatch.setattr(RawCollection, "call", slow)
     writer.add(["late"], rows[400])
     assert nearest(reader, rows[400]) == ["late"]
 
@@ -136,7 +138,7 @@ def test_the_clients_clocks_do_not_matter(connect, pair, rows, monkeypatch, skew
 
 def test_a_forked_worker_takes_a_lease_of_its_own(connect, pair, rows, monkeypatch):
     writer, reader = pair
-    monkeypatch.setattr(journal.os, "getpid", lambda: -1)
+    monkeypatch.setattr(change_log.os, "getpid", lambda: -1)
     writer.add(["400"], rows[400])
     records = connect().get_collection("docs").get(["0", "400"])["metadatas"]
     assert len({record["~mbt"][:12] for record in records}) == 2
@@ -159,9 +161,9 @@ def test_threads_search_while_others_write(plain, spaces, rows):
 def test_a_listing_misses_nothing_under_deletes(plain, rows, monkeypatch):
     bare = plain.create_collection("docs")
     bare.add(names(100), rows[:100])
-    link = wrap(plain)._link
-    link.cloud, link.read_limit = True, 10
-    get, doomed = Table.get, iter(range(0, 30, 3))
+    api = wrap(plain)._api
+    api.cloud, api.read_limit = True, 10
+    get, doomed = RawCollection.get, iter(range(0, 30, 3))
 
     async def deleting(table, **arguments):
         reply = await get(table, **arguments)
@@ -169,8 +171,8 @@ def test_a_listing_misses_nothing_under_deletes(plain, rows, monkeypatch):
             bare.delete(names(3, start))
         return reply
 
-    monkeypatch.setattr(Table, "get", deleting)
-    found = run_blocking(Table(link, bare.id).ids())
+    monkeypatch.setattr(RawCollection, "get", deleting)
+    found = run_blocking(RawCollection(api, bare.id).ids())
     assert len(found) == len(set(found)) and set(names(70, 30)) <= set(found)
 
 
@@ -227,7 +229,7 @@ def test_racing_writers_freeze_into_one_space(connect, layout, rows, queries):
 def test_a_freeze_that_died_is_finished_by_the_next_client(connect, rows, queries, monkeypatch):
     docs = wrap(connect()).create_collection("docs", configuration=GRAPH, space=pending("centred"))
     docs.add(names(90), rows[:90])
-    monkeypatch.setattr(docs._client.state.link, "read_limit", 40)
+    monkeypatch.setattr(docs._client.state.api, "read_limit", 40)
     fail(monkeypatch, "_update", after=True)
     with pytest.raises(TimeoutError):
         docs.freeze()

@@ -18,17 +18,17 @@ import meanbit
 from integration.chroma import support
 from integration.chroma.support import assert_exact, names
 from meanbit.adapters.chroma import WrappedClient, wrap
-from meanbit.adapters.chroma.binding import opened
-from meanbit.adapters.chroma.client import PASSED
-from meanbit.adapters.chroma.link import Link
-from meanbit.core.drift import DriftMonitor
+from meanbit.adapters.chroma.api import Api
+from meanbit.adapters.chroma.wrapper.binding import opened
+from meanbit.adapters.chroma.wrapper.client import PASSED
+from meanbit.core.analysis.drift import DriftMonitor
 from meanbit.core.errors import InputError, SpaceError
 
 
 def afresh(plain):
     """A wrapper that remembers nothing, as in a new process."""
     client = wrap(plain)
-    opened(client._link).clear()
+    opened(client._api).clear()
     return client
 
 
@@ -211,19 +211,19 @@ def test_chroma_clouds_quotas_hold_at_1536_dimensions(plain, layout, cone, monke
         vectors[:50], scores="centred", codec={"compact": "rotated"}.get(layout), rotation="random"
     )
     monkeypatch.setattr(plain.get_settings(), "chroma_server_host", "api.trychroma.com")
-    call = Link.call
+    call = Api.call
 
-    async def within_quotas(link, method, **arguments):
+    async def within_quotas(api, method, **arguments):
         for key, value in (arguments.get("new_metadata") or {}).items():
             assert len(key) <= 36 and len(value) <= 256 and len(arguments["new_metadata"]) <= 32
         assert len(arguments.get("ids") or ()) <= 300
         for record in filter(None, arguments.get("metadatas") or ()):
             assert len(record) <= 32 and all(len(str(v)) <= 4096 for v in record.values())
-        reply = await call(link, method, **arguments)
+        reply = await call(api, method, **arguments)
         assert method != "_get" or len(reply["ids"]) <= 300
         return reply
 
-    monkeypatch.setattr(Link, "call", within_quotas)
+    monkeypatch.setattr(Api, "call", within_quotas)
     own = {f"key{n}": "value" for n in range(15)}
     wrap(plain).create_collection("docs", metadata=own, space=space).add(names(400), vectors)
     docs = afresh(plain).get_collection("docs")

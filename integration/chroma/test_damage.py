@@ -8,7 +8,7 @@ from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import assert_exact, names
 from meanbit import migrate as steps
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.binding import opened
+from meanbit.adapters.chroma.wrapper.binding import opened
 
 DIM, COUNT = 200, 300
 GRAPH = {"hnsw": {"ef_search": 600}}
@@ -89,7 +89,7 @@ def test_migration_names_damage_and_never_spreads_it(plain, vectors):
     steps.migrate(plain, "docs", scores="original", to="docs-v2")
     steps.cutover(plain, "docs")
     harm(plain)
-    opened(wrap(plain)._link).clear()
+    opened(wrap(plain)._api).clear()
     found = {each.kind: each.ids for each in steps.verify(plain, "docs").differences}
     assert found["our vector"] == HARMED
     with pytest.raises(meanbit.SpaceError, match="records '0', '1', '2', '3', '4'"):

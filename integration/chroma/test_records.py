@@ -17,7 +17,7 @@ from integration.chroma import support
 from integration.chroma.support import Hashed, assert_exact, names
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.settings import DISTANCES
+from meanbit.adapters.chroma.stored.settings import DISTANCES
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import InputError
 
@@ -180,7 +180,7 @@ def test_a_data_loader_gets_the_uris(plain, docs, queries):
 
 @pytest.mark.parametrize("method", ["add", "upsert", "update"])
 def test_bad_input_is_refused_before_any_batch_is_written(docs, rows, method, monkeypatch):
-    monkeypatch.setattr(docs._client.state.link, "read_limit", 2)
+    monkeypatch.setattr(docs._client.state.api, "read_limit", 2)
     write, ids = getattr(docs, method), ["1", "2", "x", "y", "z"]
     bad = rows[10:15].copy()
     bad[4, 3] = np.nan

@@ -11,10 +11,11 @@ from integration.chroma import support
 from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import OLD_VECTORS, checksums, embedded, names
 from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.chroma import renames, view, wrap
+from meanbit.adapters.chroma import wrap
+from meanbit.adapters.chroma.stored import renames
 from meanbit.adapters.contract import Batch, Layout, Move
 from meanbit.adapters.registry import open_store
-from meanbit.core.content import close_rows
+from meanbit.core.arrays.sketch import close_rows
 from meanbit.core.errors import InputError
 
 
@@ -78,7 +79,7 @@ def test_a_url_password_is_sent_but_never_shown(connect, monkeypatch):
     monkeypatch.setenv("CHROMA_API_KEY", "cloud-key")
     address = support.url(connect().database)
     with open_store(address.replace("//", "//me:hunter2@")) as store:
-        headers = store._link.api._session.headers
+        headers = store._api.api._session.headers
         assert headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}"
         assert store.address == address and "cloud-key" not in headers.values()
     with socket.socket() as unused:
@@ -148,7 +149,7 @@ def test_vectors_come_back_within_the_stated_rounding(plain, rows, distance):
 
 
 def test_a_walk_gives_each_id_once_at_any_limit(copied, monkeypatch):
-    monkeypatch.setattr(view, "_WINDOW", 10)
+    monkeypatch.setattr("meanbit.adapters.chroma.migration.collection._WINDOW", 10)
     for limit in (3, 10, 64):
         seen, cursor = copied[1].list_ids(None, limit)
         while cursor is not None:
@@ -162,10 +163,10 @@ def test_a_switch_survives_its_gap_and_open_handles_follow(plain, copied, space,
     move = Move("docs", source.identity, "docs-v2", target.identity, False, False, None, "")
     handle, rename = wrap(plain, refresh=0).get_collection("docs"), renames._rename
 
-    async def dying(link, identity, name):
+    async def dying(api, identity, name):
         if name == "docs":
             raise TimeoutError
-        await rename(link, identity, name)
+        await rename(api, identity, name)
 
     with monkeypatch.context() as patch, pytest.raises(TimeoutError):
         patch.setattr(renames, "_rename", dying)

@@ -8,9 +8,10 @@ from integration.chroma import support
 from integration.chroma.support import names
 from meanbit import migrate as steps
 from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.chroma import fence, sightings, wrap
-from meanbit.adapters.chroma.link import Link
-from meanbit.adapters.chroma.view import View
+from meanbit.adapters.chroma import wrap
+from meanbit.adapters.chroma.api import Api
+from meanbit.adapters.chroma.migration.collection import ChromaCollection
+from meanbit.adapters.chroma.stored import fence, sightings
 from meanbit.adapters.contract import Batch
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import CheckFailed
@@ -59,7 +60,7 @@ async def test_clients_of_a_server_have_followed_when_a_switch_returns(
         blocking.count(), reader.count()
 
     for row, step in ((100, steps.cutover), (102, steps.rollback)):
-        in_the_middle(monkeypatch, Link, "call", look, lambda _, call, **__: call == "_modify")
+        in_the_middle(monkeypatch, Api, "call", look, lambda _, call, **__: call == "_modify")
         assert step(admin, "docs").ok
         blocking.add([str(row)], rows[row])
         await waiting.add([str(row + 1)], rows[row + 1])
@@ -109,7 +110,7 @@ def test_a_merge_keeps_what_a_client_writes_after_its_last_read(
         app.upsert(["1", "4", "new"], rows[200:203], documents=["newer"] * 3)
         app.delete(where={"n": 2})
 
-    in_the_middle(monkeypatch, View, "write", write)
+    in_the_middle(monkeypatch, ChromaCollection, "write", write)
     step(plain, "docs")
     live = app.get(["1", "2", "3", "4", "new"], include=["documents", "embeddings"])
     assert live["documents"] == ["newer", "late", "newer", "newer"]
@@ -120,7 +121,7 @@ def test_a_merge_keeps_what_a_client_writes_after_its_last_read(
 def test_a_write_that_lands_inside_the_merges_own_is_made_again(connect, rows, as_other_processes):
     app = wrap(connect()).create_collection("docs")
     app.add(["a"], rows[0])
-    api, view = app._client.link.api, open_store(connect(), write=True).open("docs")
+    api, view = app._client.api.api, open_store(connect(), write=True).open("docs")
     update = api._update
 
     def slow(**arguments):
@@ -136,13 +137,13 @@ def test_a_write_that_lands_inside_the_merges_own_is_made_again(connect, rows, a
 
 def test_writes_take_no_further_requests_within_a_second(plain, rows, monkeypatch):
     monkeypatch.setattr(sightings, "TRUST_SECONDS", NEVER)
-    app, calls, call = wrap(plain, refresh=NEVER).create_collection("docs"), [], Link.call
+    app, calls, call = wrap(plain, refresh=NEVER).create_collection("docs"), [], Api.call
 
-    def counted(link, method, **arguments):
+    def counted(api, method, **arguments):
         calls.append(method)
-        return call(link, method, **arguments)
+        return call(api, method, **arguments)
 
-    monkeypatch.setattr(Link, "call", counted)
+    monkeypatch.setattr(Api, "call", counted)
     for row in range(3):
         app.add([str(row)], rows[row])
     assert calls == ["get_collection", "_add", "_add", "_add"]
@@ -155,7 +156,7 @@ def test_writers_lower_a_fence_that_was_abandoned(plain, rows, monkeypatch):
     monkeypatch.setattr(fence, "ABANDONED_SECONDS", 0)
     with view.fenced():
         app.update(["a"], rows[1])
-        assert not fence.Fence.is_up(run_blocking(fence.Fence(view.link, app.id).mark()))
+        assert not fence.Fence.is_up(run_blocking(fence.Fence(view.api, app.id).mark()))
         with pytest.raises(CheckFailed, match="stalled"):
             view.delete(["a"])
     assert app.count() == 1

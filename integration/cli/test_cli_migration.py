@@ -19,7 +19,7 @@ import meanbit
 import meanbit.migrate
 from meanbit.adapters.faiss import read_index, write_index
 from meanbit.cli.commands import app
-from meanbit.core.exact import unit
+from meanbit.core.arrays.exact import unit
 
 
 def make_faiss(rows):

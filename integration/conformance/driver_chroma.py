@@ -7,8 +7,8 @@ from integration.chroma import support
 from integration.conformance.driver import Driver, Subject
 from meanbit import migrate
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.settings import DISTANCES
-from meanbit.adapters.chroma.store import store_of
+from meanbit.adapters.chroma.migration.store import store_of
+from meanbit.adapters.chroma.stored.settings import DISTANCES
 
 # Every record links to every other at this size, so Chroma's own graph is exact. With fewer links,
 # updates and deletes leave a record out of reach now and then, in a plain collection too.

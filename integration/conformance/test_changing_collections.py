@@ -8,7 +8,7 @@ import pytest
 import meanbit
 from integration.conformance.driver import every_driver
 from integration.topics import DIM, topic
-from meanbit.core.exact import recall, top_k
+from meanbit.core.arrays.exact import recall, top_k
 
 # Over HTTP Chroma runs the same code, more slowly.
 DRIVERS = [each for each in every_driver() if not each.name.endswith("-http")]

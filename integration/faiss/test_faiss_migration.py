@@ -9,8 +9,8 @@ import pytest
 
 from meanbit.adapters.faiss import read_index, write_index
 from meanbit.adapters.registry import open_store
+from meanbit.core.arrays.exact import recall, top_k
 from meanbit.core.errors import InputError
-from meanbit.core.exact import recall, top_k
 from meanbit.migrate import cutover, migrate, rollback, verify
 
 

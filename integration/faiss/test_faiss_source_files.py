@@ -11,8 +11,8 @@ import pytest
 
 from meanbit.adapters.faiss import read_index, wrap, write_index
 from meanbit.adapters.registry import open_store
+from meanbit.core.arrays.exact import unit
 from meanbit.core.errors import InputError
-from meanbit.core.exact import unit
 from meanbit.migrate import cutover, migrate, plan, rollback, verify
 
 ROWS = 300

@@ -6,8 +6,8 @@ import pytest
 
 from meanbit.adapters.faiss import wrap
 from meanbit.adapters.registry import open_store
+from meanbit.core.arrays.exact import similarity, top_k, unit
 from meanbit.core.errors import InputError
-from meanbit.core.exact import similarity, top_k, unit
 
 IP, L2 = faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2
 IDS = np.random.default_rng(0).permutation(1500) * 7 + 2**40

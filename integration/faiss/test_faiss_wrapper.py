@@ -10,9 +10,9 @@ import pytest
 
 import meanbit
 from meanbit.adapters.faiss import read_index, wrap, write_index
-from meanbit.core.drift import DriftMonitor
+from meanbit.core.analysis.drift import DriftMonitor
+from meanbit.core.arrays.exact import recall, top_k, unit
 from meanbit.core.errors import InputError, SpaceError
-from meanbit.core.exact import recall, top_k, unit
 
 IP, L2 = faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2
 LAYOUTS = {

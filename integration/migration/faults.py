@@ -25,8 +25,8 @@ import meanbit.migrate as steps
 from integration.migration.harness import Record, open_harness
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.contract import Collection, Part, Store
+from meanbit.core.arrays.exact import unit
 from meanbit.core.errors import CheckFailed
-from meanbit.core.exact import unit
 from meanbit.migrate.runtime import pace
 from meanbit.migrate.state import notebook
 

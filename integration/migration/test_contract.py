@@ -7,7 +7,7 @@ import meanbit
 from integration.migration.faults import DIM, record
 from meanbit.adapters.contract import Batch, Description, Layout
 from meanbit.adapters.registry import open_store
-from meanbit.core.exact import recall, top_k
+from meanbit.core.arrays.exact import recall, top_k
 
 
 @pytest.mark.parametrize("metric", ["cosine", "euclid"])

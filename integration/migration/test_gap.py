@@ -5,7 +5,7 @@ import pytest
 import meanbit.migrate as steps
 from integration.migration.faults import ROWS, mismatches, record, run_step
 
-renames = pytest.importorskip("meanbit.adapters.chroma.renames")
+renames = pytest.importorskip("meanbit.adapters.chroma.stored.renames")
 
 
 @pytest.mark.parametrize("label", ["chroma-centred"])

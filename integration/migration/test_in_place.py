@@ -9,7 +9,7 @@ pytestmark = pytest.mark.parametrize("label", ["qdrant-in-place"])
 
 
 def test_a_write_between_our_read_and_our_write_is_repaired(harness, monkeypatch):
-    from meanbit.adapters.qdrant.collection import AddedVector
+    from meanbit.adapters.qdrant.migration.collection import AddedVector
 
     write, key, calls = AddedVector.write, harness.make_id(4), []
 

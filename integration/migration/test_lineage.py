@@ -18,10 +18,10 @@ from integration.chroma.support import checksums, embedded
 from meanbit import migrate as steps
 from meanbit.adapters import chroma, qdrant, signposts
 from meanbit.adapters.faiss import read_index, write_index
-from meanbit.adapters.faiss import store as file_store
+from meanbit.adapters.faiss.migration import store as file_store
 from meanbit.cli import main
+from meanbit.core.arrays.exact import unit
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.exact import unit
 
 DIM, ROWS = 16, 40
 

@@ -15,12 +15,12 @@ from qdrant_client.conversions.conversion import RestToGrpc
 from qdrant_client.http.api.points_api import jsonable_encoder
 from qdrant_client.http.models import QueryResponse
 
-from meanbit.adapters.qdrant import examples
-from meanbit.adapters.qdrant.companion import SUFFIX
-from meanbit.adapters.qdrant.edge_client import EdgeClient, as_hit
-from meanbit.adapters.qdrant.edge_models import to_edge
-from meanbit.adapters.qdrant.points import vector_of
-from meanbit.adapters.qdrant.schema import as_list
+from meanbit.adapters.qdrant.edge.as_edge import to_edge
+from meanbit.adapters.qdrant.edge.client import EdgeClient, as_hit
+from meanbit.adapters.qdrant.stored.companion import SUFFIX
+from meanbit.adapters.qdrant.stored.points import vector_of
+from meanbit.adapters.qdrant.stored.schema import as_list
+from meanbit.adapters.qdrant.wrapper import query_inputs
 from meanbit.core.storage import write_atomically
 
 
@@ -184,22 +184,22 @@ class Bridge(EdgeClient):
         return request
 
     def _with_vectors(self, name, stage, named):
-        query = examples.as_query(stage.query)
-        given = examples.examples_of(query)
+        query = query_inputs.as_query(stage.query)
+        given = query_inputs.examples_of(query)
         for row, each in enumerate(given):
-            if isinstance(each, examples.POINT_ID):
-                place = examples.lookup_place(stage.lookup_from, name, stage.using or "", None)
+            if isinstance(each, query_inputs.POINT_ID):
+                place = query_inputs.lookup_place(stage.lookup_from, name, stage.using or "", None)
                 found = self.retrieve(place.collection, [each], False, [place.vector])
                 if not found:
                     raise ValueError(f"No point with id {each} found")
                 given[row] = vector_of(found[0].vector, place.vector)
                 named += [each] * (place.collection == name)
-        if isinstance(query, models.RecommendQuery) and examples.is_single(query):
+        if isinstance(query, models.RecommendQuery) and query_inputs.is_single(query):
             query = models.NearestQuery(
-                nearest=examples.average(query, np.array(given))[0].tolist()
+                nearest=query_inputs.average(query, np.array(given))[0].tolist()
             )
         elif given:
-            query = examples.with_examples(query, given)
+            query = query_inputs.with_examples(query, given)
         elif isinstance(query, models.OrderByQuery):
             query = (
                 qe.OrderBy(query.order_by)

@@ -7,7 +7,7 @@ import uuid
 from qdrant_client import QdrantClient, models
 
 from integration.qdrant.bridge import bridged
-from meanbit.adapters.qdrant.store import store_of
+from meanbit.adapters.qdrant.migration.store import store_of
 
 SERVERS = ["rest", "grpc"] if os.environ.get("QDRANT_URL") else []
 REAL = ["bridge", *SERVERS]

@@ -6,7 +6,7 @@ from qdrant_client import models
 
 from integration.qdrant.engines import params
 from meanbit.adapters.qdrant import wrap
-from meanbit.adapters.qdrant.record import fingerprint_in
+from meanbit.adapters.qdrant.stored.record import fingerprint_in
 
 DIM = 48
 

@@ -12,8 +12,10 @@ import meanbit
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
 from meanbit import InputError, SpaceError
-from meanbit.adapters.qdrant import companion, downgrade, methods, rebuild, repair, wrap
+from meanbit.adapters.qdrant import downgrade, rebuild, repair, wrap
 from meanbit.adapters.qdrant.flow import run
+from meanbit.adapters.qdrant.stored import companion
+from meanbit.adapters.qdrant.wrapper import methods
 from meanbit.migrate import cutover, migrate, rollback, status, verify
 
 

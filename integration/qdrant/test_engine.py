@@ -7,10 +7,11 @@ from qdrant_client import models as m
 import meanbit
 from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
-from meanbit.adapters.qdrant import best_quantization, rewrite, wrap
-from meanbit.adapters.qdrant.schema import quantization_config
-from meanbit.adapters.qdrant.store import store_of
-from meanbit.core.exact import recall, top_k
+from meanbit.adapters.qdrant import best_quantization, wrap
+from meanbit.adapters.qdrant.migration.store import store_of
+from meanbit.adapters.qdrant.stored.schema import quantization_config
+from meanbit.adapters.qdrant.wrapper import rewrite
+from meanbit.core.arrays.exact import recall, top_k
 from meanbit.migrate import cutover, migrate, verify
 
 EAGER = m.OptimizersConfigDiff(indexing_threshold=1)

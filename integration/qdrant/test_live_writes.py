@@ -9,8 +9,9 @@ from qdrant_client import models as m
 
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, points
-from meanbit.adapters.qdrant import fence, wrap
-from meanbit.adapters.qdrant.store import store_of
+from meanbit.adapters.qdrant import wrap
+from meanbit.adapters.qdrant.migration.store import store_of
+from meanbit.adapters.qdrant.stored import fence
 from meanbit.migrate import cutover, migrate, mirroring, rollback
 
 WRITES = {

@@ -10,9 +10,9 @@ from integration.qdrant.engines import params
 from integration.topics import DIM, topic
 from meanbit import migrate
 from meanbit.adapters.qdrant import wrap
-from meanbit.adapters.qdrant.record import MAX_CANDIDATES
-from meanbit.adapters.qdrant.store import store_of
-from meanbit.core.exact import recall, top_k
+from meanbit.adapters.qdrant.migration.store import store_of
+from meanbit.adapters.qdrant.stored.record import MAX_CANDIDATES
+from meanbit.core.arrays.exact import recall, top_k
 
 OLD, NEW = topic(0, 800), topic(1, 500)
 
@@ -73,7 +73,7 @@ def test_a_writer_that_may_not_change_the_metadata_still_writes(tuned, monkeypat
 
 
 def test_searches_go_by_floats_once_no_effort_helps(tuned, monkeypatch):
-    monkeypatch.setattr("meanbit.adapters.qdrant.guard._MOST_CANDIDATES", 50)
+    monkeypatch.setattr("meanbit.adapters.qdrant.wrapper.guard._MOST_CANDIDATES", 50)
     put(wrap(tuned), NEW, len(OLD))
     assert entry(tuned).candidates == MAX_CANDIDATES
     assert new_topics_recall(tuned, np.vstack([OLD, NEW])) >= 0.95

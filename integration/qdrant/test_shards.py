@@ -13,9 +13,10 @@ import meanbit
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, assert_same, points
 from meanbit import InputError
-from meanbit.adapters.qdrant import UpdateOperation, create_shard, repair, shard, wrap
-from meanbit.adapters.qdrant.edge_models import from_edge
-from meanbit.adapters.qdrant.store import store_of
+from meanbit.adapters.qdrant import UpdateOperation, create_shard, repair, wrap
+from meanbit.adapters.qdrant.edge import shard
+from meanbit.adapters.qdrant.edge.as_edge import from_edge
+from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.migrate import cutover, migrate, plan, rollback, verify
 
 NAME = "text é \u200b, using='x'"

@@ -15,7 +15,7 @@ import qdrant_edge as qe
 from qdrant_client import models
 
 from meanbit.adapters.qdrant import repair, wrap
-from meanbit.adapters.qdrant.edge_folder import edge_config
+from meanbit.adapters.qdrant.edge.folder import edge_config
 
 STORES = sorted((Path(__file__).parent / "stored").iterdir())
 for_each_store = pytest.mark.parametrize("store", STORES, ids=lambda path: path.name)

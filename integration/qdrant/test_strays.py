@@ -8,7 +8,7 @@ import meanbit
 from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, our_names, points, upgraded
 from meanbit.adapters.qdrant import repair, wrap
-from meanbit.adapters.qdrant.store import store_of
+from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.migrate import verify
 
 EAGER = m.OptimizersConfigDiff(indexing_threshold=1, vacuum_min_vector_number=100)

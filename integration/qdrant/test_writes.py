@@ -13,7 +13,8 @@ import meanbit
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, assert_same, our_names, points, upgraded
 from meanbit import InputError
-from meanbit.adapters.qdrant import repair, wrap, writes
+from meanbit.adapters.qdrant import repair, wrap
+from meanbit.adapters.qdrant.wrapper import writes
 
 ROWS = 30
 IDS = list(range(ROWS))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from meanbit.core.errors import SpaceError
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 from meanbit.core.storage import write_atomically
 
 

@@ -23,10 +23,14 @@ class Backend(NamedTuple):
     client_packages: tuple[str, ...]
 
 
-FILES = Backend("meanbit.adapters.faiss.store", (), ("faiss", "numpy"))
+FILES = Backend("meanbit.adapters.faiss.migration.store", (), ("faiss", "numpy"))
 BACKENDS = (
-    Backend("meanbit.adapters.qdrant.store", ("qdrant", "edge"), ("qdrant_client", "qdrant_edge")),
-    Backend("meanbit.adapters.chroma.store", ("chroma",), ("chromadb",)),
+    Backend(
+        "meanbit.adapters.qdrant.migration.store",
+        ("qdrant", "edge"),
+        ("qdrant_client", "qdrant_edge"),
+    ),
+    Backend("meanbit.adapters.chroma.migration.store", ("chroma",), ("chromadb",)),
     FILES,
 )
 
@@ -60,7 +64,7 @@ def _by_scheme(address: str) -> Backend | None:
 def _by_client(client: Any) -> Backend:
     for kind in type(client).__mro__:
         for backend in BACKENDS:
-            packages = (backend.module.rpartition(".")[0], *backend.client_packages)
+            packages = (backend.module.removesuffix(".migration.store"), *backend.client_packages)
             if any(f"{kind.__module__}.".startswith(f"{package}.") for package in packages):
                 return backend
     raise InputError(

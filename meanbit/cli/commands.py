@@ -12,7 +12,7 @@ from typer import Argument, Option
 from meanbit import __version__
 
 if TYPE_CHECKING:
-    from meanbit.core.projection import Projection
+    from meanbit.core.space.projection import Projection
 
 app = typer.Typer(
     help="Centre embeddings and search them as 1-bit codes.\n\n"
@@ -79,7 +79,7 @@ def _command(declared: Callable[..., None]) -> None:
 
 
 def _projection(text: str) -> "Projection":
-    from meanbit.core.projection import Projection
+    from meanbit.core.space.projection import Projection
 
     kind: Any
     kind, _, dim = text.partition(":")

@@ -14,10 +14,10 @@ from rich.filesize import decimal
 from meanbit.cli.demo_texts import MODEL, Encoder, docstrings
 from meanbit.cli.parts import Part, Table, Text
 from meanbit.cli.views import diagnosis_parts, view
+from meanbit.core.analysis.diagnosis import Diagnosis, diagnose
+from meanbit.core.arrays.exact import recall
 from meanbit.core.checks import Floats, check_count
-from meanbit.core.diagnosis import Diagnosis, diagnose
 from meanbit.core.errors import InputError
-from meanbit.core.exact import recall
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.progress import Meter
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from meanbit.core.arrays.exact import unit
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError, require
-from meanbit.core.exact import unit
 from meanbit.migrate.runtime.progress import Meter
 
 MODEL = "Xenova/all-MiniLM-L6-v2"

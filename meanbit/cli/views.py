@@ -7,10 +7,10 @@ from typing import Protocol
 from rich.filesize import decimal
 
 from meanbit.cli.parts import Chart, Histograms, Part, Table, Text
-from meanbit.core.diagnosis import Diagnosis, PairScores
-from meanbit.core.evaluation.comparison import Evaluation, Trial
-from meanbit.core.evaluation.ranking import ScoreComparison
-from meanbit.core.thresholds import Cutoffs
+from meanbit.core.analysis.comparison import Evaluation, Trial
+from meanbit.core.analysis.diagnosis import Diagnosis, PairScores
+from meanbit.core.analysis.ranking import ScoreComparison
+from meanbit.core.analysis.thresholds import Cutoffs
 from meanbit.migrate.commands.diagnose import DiagnosisReport
 from meanbit.migrate.commands.drift import DriftReport
 from meanbit.migrate.study.forecast import STAND_INS

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from meanbit.adapters.contract import Check, Id, Layout
-from meanbit.core.diagnosis import Diagnosis
+from meanbit.core.analysis.diagnosis import Diagnosis
+from meanbit.core.analysis.ranking import ScoreComparison
+from meanbit.core.analysis.thresholds import Cutoffs
 from meanbit.core.errors import CheckFailed
-from meanbit.core.evaluation.ranking import ScoreComparison
-from meanbit.core.thresholds import Cutoffs
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core.drift import measure_drift
-from meanbit.core.evaluation.forecast import forecast
-from meanbit.core.exact import unit
+from meanbit.core.analysis.drift import measure_drift
+from meanbit.core.analysis.forecast import forecast
+from meanbit.core.arrays.exact import unit
 
 CODECS = ["allocated", "rotated", "binary-centred"]
 ROWS, SAMPLE, DIM = 8000, 1500, 64
@@ -110,7 +110,7 @@ def test_outliers_teach_nothing_and_are_no_drift(spoil):
     usual = np.abs(rows).max(1) <= 1
     space = meanbit.fit(rows, scores="original", metric="euclid")
     assert space == meanbit.fit(rows[usual], scores="original", metric="euclid")
-    np.testing.assert_array_equal(space.frame.strays(rows), ~usual)
+    np.testing.assert_array_equal(space.transform.outliers(rows), ~usual)
     assert not measure_drift(space, rows).refit
     assert forecast(space, rows).candidates < 300
 
@@ -138,9 +138,9 @@ def test_copies_of_a_placeholder_make_no_outliers_of_the_rest():
 @pytest.mark.parametrize(
     ("scores", "metric"), [("original", "cosine"), ("original", "euclid"), ("centred", "cosine")]
 )
-def test_only_rows_that_are_large_where_the_sample_was_small_are_strays(spoil, scores, metric):
+def test_only_rows_that_are_large_where_the_sample_was_small_are_outliers(spoil, scores, metric):
     rows = spoiled(spoil)[0]
-    far = meanbit.fit(rows[:SAMPLE], scores=scores, metric=metric).frame.strays(rows)
+    far = meanbit.fit(rows[:SAMPLE], scores=scores, metric=metric).transform.outliers(rows)
     assert not far[:-800].any() and far[-800:].mean() > 0.95
 
 

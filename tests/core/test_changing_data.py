@@ -6,8 +6,8 @@ import pytest
 
 import meanbit
 from meanbit.adapters.faiss import read_index, wrap, write_index
-from meanbit.core.exact import recall, top_k, unit
-from meanbit.core.kernels.doubt import expected_misses
+from meanbit.core.arrays.exact import recall, top_k, unit
+from meanbit.core.kernels.miss_estimate import expected_misses
 
 NARROWER = meanbit.Projection("pca", 64)
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core.diagnosis import diagnose
+from meanbit.core.analysis.diagnosis import diagnose
+from meanbit.core.arrays.exact import unit
 from meanbit.core.errors import InputError
-from meanbit.core.exact import unit
 
 
 def isotropic(n, d, seed=0):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core.drift import MAX_SOURCES, DriftMonitor, measure_drift
+from meanbit.core.analysis.drift import MAX_SOURCES, DriftMonitor, measure_drift
 from meanbit.core.errors import InputError
 
 

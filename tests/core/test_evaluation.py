@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import meanbit
+from meanbit.core.analysis.comparison import evaluate
+from meanbit.core.analysis.forecast import forecast
+from meanbit.core.analysis.ranking import compare_scores, ndcg
+from meanbit.core.arrays.exact import ExactSearch, recall, top_k, unit
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation.comparison import evaluate
-from meanbit.core.evaluation.forecast import forecast
-from meanbit.core.evaluation.ranking import compare_scores, ndcg
-from meanbit.core.exact import ExactSearch, recall, top_k, unit
 
 
 @pytest.mark.parametrize("metric", ["cosine", "dot", "euclid"])

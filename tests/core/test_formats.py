@@ -14,7 +14,7 @@ import pytest
 import meanbit
 from meanbit.core import storage
 from meanbit.core.codecs import CODECS
-from meanbit.core.folder import MANIFEST
+from meanbit.core.index.folder import MANIFEST
 
 STORES = Path(__file__).with_name("stores")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core.freezing import FreezeSchedule
+from meanbit.core.space.freezing import FreezeSchedule
 
 PLAN = meanbit.PendingSpace(32, scores="centred", min_rows=200, max_rows=1000)
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core import vectors
+from meanbit.core.arrays.exact import recall, top_k, unit
 from meanbit.core.codecs import CODECS
-from meanbit.core.exact import recall, top_k, unit
+from meanbit.core.index import vector_file
 from meanbit.core.kernels.shortlisting import CACHED_BYTES
 
 METRICS = ["cosine", "dot", "euclid"]
@@ -111,7 +111,7 @@ def test_many_equal_vectors_give_distinct_hits(cone):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_operations_agree_with_a_dict(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(vectors, "_IN_RAM_BYTES", 200_000)
+    monkeypatch.setattr(vector_file, "_IN_RAM_BYTES", 200_000)
     random, pool = np.random.default_rng(seed), clustered(6000)
     space = meanbit.fit(pool[:1000], scores="original", metric=METRICS[seed % 3], code_bytes=24)
     index, model = meanbit.Index(space), {}
@@ -167,7 +167,7 @@ def test_a_refused_write_changes_nothing(cone):
 
 
 def test_a_full_disk_changes_nothing(cone, monkeypatch):
-    monkeypatch.setattr(vectors, "_IN_RAM_BYTES", 0)
+    monkeypatch.setattr(vector_file, "_IN_RAM_BYTES", 0)
     index, rows = filled(cone(100, 16)), cone(100, 16, 1)
     with monkeypatch.context() as broken:
         broken.setattr(os, "pwrite", lambda *_: (_ for _ in ()).throw(OSError(28, "No space")))
@@ -282,7 +282,7 @@ def test_searches_during_writes_see_whole_states():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
 def test_a_forked_process_does_not_write_over_its_parent(cone, monkeypatch):
-    monkeypatch.setattr(vectors, "_IN_RAM_BYTES", 0)
+    monkeypatch.setattr(vector_file, "_IN_RAM_BYTES", 0)
     index, (wait, go), theirs = filled(cone(100, 16)), os.pipe(), cone(50, 16, 2)
     if (child := os.fork()) == 0:
         try:
@@ -299,14 +299,15 @@ def test_a_forked_process_does_not_write_over_its_parent(cone, monkeypatch):
 @pytest.mark.parametrize("spread", [0, 0.4])
 def test_tuning_without_queries_is_not_misled_by_copies_or_overlapping_chunks(cone, spread):
     chunks = cone(6000, 64, 2)
-    vectors = np.repeat(cone(500, 64), 12, 0) + spread * (chunks - chunks.mean(0))
-    space, queries = meanbit.fit(vectors, scores="original"), cone(300, 64, 1)
+    vector_file = np.repeat(cone(500, 64), 12, 0) + spread * (chunks - chunks.mean(0))
+    space, queries = meanbit.fit(vector_file, scores="original"), cone(300, 64, 1)
     index = meanbit.Index(space)
-    index.add(vectors)
+    index.add(vector_file)
     index.tune(0.95)
-    bars = np.sort(space.score(queries, vectors))[:, -10:-9]
+    bars = np.sort(space.score(queries, vector_file))[:, -10:-9]
     assert (index.search(queries)[0] >= bars - 1e-6).mean() >= 0.95
-    forecast = meanbit.forecast(space, vectors)
+    forecast = meanbit.forecast(space, vector_file)
     assert (
-        meanbit.forecast(space, vectors, queries=queries).recall_at(forecast.candidates).low > 0.9
+        meanbit.forecast(space, vector_file, queries=queries).recall_at(forecast.candidates).low
+        > 0.9
     )

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from llvmlite import ir
 
+from meanbit.core.arrays.matrix import ByteMatrix
 from meanbit.core.codecs.trellis import Trellis
 from meanbit.core.kernels.lookup import VARIANTS, choose_variant, emit_lookup
 from meanbit.core.kernels.pool import SPARE, thin
-from meanbit.core.matrix import ByteMatrix
 
 # A whole search, compiled for a lesser CPU, against NumPy.
 PROGRAM = """

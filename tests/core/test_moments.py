@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import meanbit
-from meanbit.core.exact import ExactSearch, recall, similarity, top_k, unit
-from meanbit.core.sampling import Reservoir
+from meanbit.core.arrays.exact import ExactSearch, recall, similarity, top_k, unit
+from meanbit.core.arrays.sampling import Reservoir
 
 
 def test_chunks_and_workers_give_the_mean_of_the_whole(cone):

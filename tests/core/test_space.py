@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import meanbit
+from meanbit.core.arrays.exact import recall, similarity, top_k, unit
 from meanbit.core.codecs import CODECS
-from meanbit.core.exact import recall, similarity, top_k, unit
 
 METRICS = ["cosine", "dot", "euclid"]
 

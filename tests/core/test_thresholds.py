@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import meanbit
+from meanbit.core.analysis.thresholds import cutoffs, translate_threshold, unrelated_threshold
+from meanbit.core.arrays.exact import similarity
 from meanbit.core.errors import InputError
-from meanbit.core.exact import similarity
-from meanbit.core.thresholds import cutoffs, translate_threshold, unrelated_threshold
 
 
 def centred(rows, **options):

@@ -13,7 +13,7 @@ from meanbit.adapters.contract import (
     Store,
 )
 from meanbit.adapters.keyvalue import KeyValue
-from meanbit.core.exact import similarity, top_k
+from meanbit.core.arrays.exact import similarity, top_k
 
 SHELVES = {}
 

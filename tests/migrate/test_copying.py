@@ -5,8 +5,8 @@ import pytest
 
 import meanbit
 from meanbit.adapters.faiss import read_index
-from meanbit.adapters.faiss.store import FileStore
-from meanbit.adapters.faiss.upgraded import UpgradedCollection
+from meanbit.adapters.faiss.migration.store import FileStore
+from meanbit.adapters.faiss.migration.upgraded_collection import UpgradedCollection
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.migrate import cutover, migrate, plan, rollback, status, verify
 from meanbit.migrate.runtime import pace

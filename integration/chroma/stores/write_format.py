@@ -8,7 +8,7 @@ from pathlib import Path
 import meanbit
 from integration.chroma.support import OLD_VECTORS, STORES, embedded, names
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.companion import FORMAT
+from meanbit.adapters.chroma.stored.companion import FORMAT
 
 SPACES = {
     "centred": meanbit.fit(OLD_VECTORS, scores="centred", codec=None),

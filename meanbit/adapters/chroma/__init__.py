@@ -10,14 +10,14 @@ from chromadb.api import AsyncClientAPI, ClientAPI  # noqa: E402
 from chromadb.api.models.CollectionCommon import CollectionCommon  # noqa: E402
 
 from meanbit.adapters.blocking import run_blocking  # noqa: E402
-from meanbit.adapters.chroma.client import WrappedClient  # noqa: E402
-from meanbit.adapters.chroma.gateway import Options  # noqa: E402
-from meanbit.adapters.chroma.handles import (  # noqa: E402
+from meanbit.adapters.chroma.wrapper.client import WrappedClient  # noqa: E402
+from meanbit.adapters.chroma.wrapper.gateway import Options  # noqa: E402
+from meanbit.adapters.chroma.wrapper.handles import (  # noqa: E402
     AsyncWrappedCollection,
     WrappedCollection,
     handle_for,
 )
-from meanbit.core.drift import DriftMonitor  # noqa: E402
+from meanbit.core.analysis.drift import DriftMonitor  # noqa: E402
 
 __all__ = ["AsyncWrappedCollection", "WrappedClient", "WrappedCollection", "wrap"]
 

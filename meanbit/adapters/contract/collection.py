@@ -11,7 +11,7 @@ import numpy as np
 from meanbit.adapters.contract.layout import Layout
 from meanbit.adapters.contract.records import Batch, Id
 from meanbit.core.checks import Floats, Metric
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 
 
 class Part:

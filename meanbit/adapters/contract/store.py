@@ -9,7 +9,7 @@ from meanbit.adapters.contract.collection import Collection, Description, Part
 from meanbit.adapters.contract.layout import Assessment, Layout, Option
 from meanbit.adapters.keyvalue import KeyValue
 from meanbit.core.errors import InputError
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 
 
 class NotFound(InputError):

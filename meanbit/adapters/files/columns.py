@@ -198,11 +198,11 @@ def finished(table: VectorTable, layout: Columns) -> VectorTable:
     sample = np.abs(table.vectors[:_SAMPLE_ROWS])
     sizes = sample.mean(axis=0, dtype=np.float64)
     # Other columns stand beside the coordinates, and a model's few large ones among them.
-    strays = [i for i in (0, len(sizes) - 1) if sizes[i] > 20 * np.median(sizes) > 0]
+    odd = [i for i in (0, len(sizes) - 1) if sizes[i] > 20 * np.median(sizes) > 0]
     whole = (sample == np.rint(sample)).all(axis=0) & (sizes > 0)
-    if strays := strays or np.flatnonzero(whole & layout.fractions).tolist():
+    if odd := odd or np.flatnonzero(whole & layout.fractions).tolist():
         raise InputError(
-            f"number {strays[0] + 1} of each vector ({table.vectors[0, strays[0]]:g}, ...) is more "
+            f"number {odd[0] + 1} of each vector ({table.vectors[0, odd[0]]:g}, ...) is more "
             f"like a count, a time or a price than a coordinate. {way_out}"
         )
     return table

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from meanbit.adapters.faiss import documents, saving
-from meanbit.adapters.faiss.wrapper import UpgradedIndex
-from meanbit.adapters.faiss.wrapping import wrap
+from meanbit.adapters.faiss.stored import documents, saving
+from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
+from meanbit.adapters.faiss.wrapper.wrap import wrap
 from meanbit.adapters.frameworks import sources
 from meanbit.adapters.frameworks.rows import read_rows, same_ids, write_rows, written_since
 from meanbit.core.checks import Floats

@@ -1,6 +1,6 @@
 """Scores as frameworks want them: in order, and with the ends where thresholds expect them."""
 
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 
 _ROUNDING = 1e-6
 _LOW_MARGIN, _HIGH_MARGIN = 1e-3, 1e-7

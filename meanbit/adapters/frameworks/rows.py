@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.faiss.wrapper import UpgradedIndex
+from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
 from meanbit.adapters.frameworks.values import check_metadata, decode, encode, is_json
 from meanbit.core import storage
-from meanbit.core.folder import MANIFEST
+from meanbit.core.index.folder import MANIFEST
 
 _KIND, _VERSION = "list of documents", 1
 

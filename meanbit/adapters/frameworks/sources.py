@@ -8,14 +8,14 @@ import numpy as np
 
 from meanbit.adapters import signposts
 from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.faiss import documents
-from meanbit.adapters.faiss.contents import contents_of_file
-from meanbit.adapters.faiss.documents import INDEX_SUFFIX, documents_of, first_index
-from meanbit.adapters.faiss.store import FileStore
-from meanbit.adapters.faiss.upgraded import UpgradedCollection
-from meanbit.adapters.faiss.wrapper import UpgradedIndex
+from meanbit.adapters.faiss.migration.store import FileStore
+from meanbit.adapters.faiss.migration.upgraded_collection import UpgradedCollection
+from meanbit.adapters.faiss.plain.contents import contents_of_file
+from meanbit.adapters.faiss.stored import documents
+from meanbit.adapters.faiss.stored.documents import INDEX_SUFFIX, documents_of, first_index
+from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
+from meanbit.core.arrays.sketch import close_rows
 from meanbit.core.checks import chunks
-from meanbit.core.content import close_rows
 from meanbit.core.errors import InputError
 from meanbit.core.storage import parsing
 

@@ -13,7 +13,7 @@ from langchain_community.vectorstores.utils import DistanceStrategy
 from langchain_core.documents import Document
 from langchain_core.embeddings import Embeddings
 
-from meanbit.adapters.faiss.documents import LANGCHAIN, documents_of
+from meanbit.adapters.faiss.stored.documents import LANGCHAIN, documents_of
 from meanbit.adapters.frameworks.labelled import LabelledIndex
 from meanbit.adapters.frameworks.relevance import is_centred, score_scale
 from meanbit.adapters.frameworks.sources import live_after_rollback

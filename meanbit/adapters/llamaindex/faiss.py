@@ -23,7 +23,7 @@ from llama_index.vector_stores import faiss as llama_faiss
 from llama_index.vector_stores.faiss.base import DEFAULT_PERSIST_PATH
 from pydantic import PrivateAttr
 
-from meanbit.adapters.faiss.documents import ID_MAP, LLAMAINDEX, beside
+from meanbit.adapters.faiss.stored.documents import ID_MAP, LLAMAINDEX, beside
 from meanbit.adapters.frameworks.labelled import LabelledIndex, saved_plainly
 from meanbit.adapters.frameworks.rows import written_since
 from meanbit.adapters.frameworks.values import check_metadata

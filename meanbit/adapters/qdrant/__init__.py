@@ -13,8 +13,12 @@ require("qdrant_edge", extra="qdrant")
 from qdrant_client import AsyncQdrantClient, QdrantClient
 from qdrant_edge import EdgeShard
 
-from meanbit.adapters.qdrant import recovery
-from meanbit.adapters.qdrant.client import (
+from meanbit.adapters.qdrant.edge.shard import UpdateOperation, WrappedShard, create_shard
+from meanbit.adapters.qdrant.flow import run
+from meanbit.adapters.qdrant.migration.quantization import best_quantization
+from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, Context
+from meanbit.adapters.qdrant.wrapper import recovery
+from meanbit.adapters.qdrant.wrapper.client import (
     BlockingClient,
     WrappedAsyncClient,
     WrappedClient,
@@ -22,16 +26,12 @@ from meanbit.adapters.qdrant.client import (
     is_local_mode,
     unwrap,
 )
-from meanbit.adapters.qdrant.flow import run
-from meanbit.adapters.qdrant.quantization import best_quantization
-from meanbit.adapters.qdrant.setup import REFRESH_SECONDS, Context
-from meanbit.adapters.qdrant.shard import UpdateOperation, WrappedShard, create_shard
 from meanbit.core.checks import Scores
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 from meanbit.core.storage import StrPath
 
 if TYPE_CHECKING:
-    from meanbit.core.drift import DriftMonitor
+    from meanbit.core.analysis.drift import DriftMonitor
 
 __all__ = [
     "UpdateOperation",

@@ -11,6 +11,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from meanbit.core.arrays.exact import lengths, unit
+from meanbit.core.arrays.matrix import ByteMatrix
+from meanbit.core.arrays.parallel import in_parallel
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Codes, Floats, Ids
 from meanbit.core.codecs.allocation import across, distinct, local_means, shared_axis, weighted_axes
 from meanbit.core.codecs.base import Codec, Geometry, Training
@@ -23,10 +27,6 @@ from meanbit.core.codecs.side_bytes import (
     with_headroom,
 )
 from meanbit.core.codecs.trellis import Trellis
-from meanbit.core.exact import lengths, unit
-from meanbit.core.matrix import ByteMatrix
-from meanbit.core.parallel import in_parallel
-from meanbit.core.sampling import sample_rows
 from meanbit.core.storage import Arrays, take
 
 # A query that has a cell's points among its neighbours leans this far toward that cell.

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from meanbit.core.arrays.exact import unit
+from meanbit.core.arrays.matrix import ByteMatrix, kmeans, tour
+from meanbit.core.arrays.moments import Doubles, principal_axes, second_moment
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
 from meanbit.core.codecs.base import Training
 from meanbit.core.codecs.side_bytes import MAX_CELLS
-from meanbit.core.exact import unit
-from meanbit.core.matrix import ByteMatrix, kmeans, tour
-from meanbit.core.moments import Doubles, principal_axes, second_moment
-from meanbit.core.sampling import sample_rows
 
 _ROWS_PER_CELL = 10
 # Queries vary where documents do, but less sharply: errors weigh variance to this power.

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 
+from meanbit.core.arrays.exact import lengths
 from meanbit.core.checks import Codes, Floats
-from meanbit.core.exact import lengths
 from meanbit.core.storage import Arrays
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from typing import Self
 
 import numpy as np
 
+from meanbit.core.arrays.exact import unit
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Codes, Floats
 from meanbit.core.codecs.base import Geometry, Training
 from meanbit.core.codecs.side_bytes import SideRanges
 from meanbit.core.codecs.signs import UNSET, Signs, pack_signs, read_scale
-from meanbit.core.exact import unit
-from meanbit.core.sampling import sample_rows
 from meanbit.core.storage import Arrays, take
 
 _ITQ_ROWS = 8192

@@ -8,10 +8,10 @@ The tables come from the query's coordinates on `axes` and from the trellis's bo
 
 from dataclasses import dataclass
 
+from meanbit.core.arrays.matrix import ByteMatrix
 from meanbit.core.checks import Floats
 from meanbit.core.codecs.side_bytes import SideRanges
 from meanbit.core.codecs.trellis import Trellis
-from meanbit.core.matrix import ByteMatrix
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from meanbit.core.arrays.exact import lengths, unit
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Codes, Floats
 from meanbit.core.codecs.base import Codec, Geometry, Training
 from meanbit.core.codecs.side_bytes import SideRanges, with_headroom
-from meanbit.core.exact import lengths, unit
-from meanbit.core.sampling import sample_rows
 from meanbit.core.storage import Arrays, take
 
 if TYPE_CHECKING:
@@ -86,9 +86,9 @@ class Signs(Codec):
 
     def scan_form(self) -> "ScanForm":
         # Imported here, so that an engine which scans the bits itself never loads the compiler.
+        from meanbit.core.arrays.matrix import ByteMatrix
         from meanbit.core.codecs.scan_form import ScanForm
         from meanbit.core.codecs.trellis import Trellis
-        from meanbit.core.matrix import ByteMatrix
 
         geometry, basis = self.geometry, self.basis()
         columns = np.arange(geometry.dim, dtype=np.int32)

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from meanbit.core.arrays.moments import Doubles
 from meanbit.core.checks import Codes, Floats
 from meanbit.core.kernels.viterbi import search_paths
-from meanbit.core.moments import Doubles
 from meanbit.core.storage import Arrays, take
 
 WIDEST = 24

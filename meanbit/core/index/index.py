@@ -10,6 +10,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from meanbit.core.arrays.matrix import aligned
+from meanbit.core.arrays.parallel import cores, in_parallel
+from meanbit.core.arrays.ranges import range_by_search
 from meanbit.core.checks import (
     Codes,
     Floats,
@@ -21,23 +24,20 @@ from meanbit.core.checks import (
     for_kernel,
 )
 from meanbit.core.errors import InputError
-from meanbit.core.folder import folder_place
-from meanbit.core.forks import now_and_after_forks
-from meanbit.core.index import index_format
-from meanbit.core.index.roster import MAX_ROWS
+from meanbit.core.index import format
+from meanbit.core.index.folder import folder_place
+from meanbit.core.index.forks import now_and_after_forks
+from meanbit.core.index.id_map import MAX_ROWS
+from meanbit.core.index.pickling import reduced
+from meanbit.core.index.saves import Saves
 from meanbit.core.index.snapshot import Snapshot, Tuning
 from meanbit.core.index.tuner import kept_in_tune, tuned
+from meanbit.core.index.vector_file import Rescore
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
-from meanbit.core.matrix import aligned
-from meanbit.core.parallel import cores, in_parallel
-from meanbit.core.pickling import reduced
-from meanbit.core.ranges import range_by_search
-from meanbit.core.saves import Saves
-from meanbit.core.space import Space
+from meanbit.core.recall.effort import Effort, check_recall
+from meanbit.core.recall.query_set import trial_queries
+from meanbit.core.space.space import Space
 from meanbit.core.storage import StrPath
-from meanbit.core.trial import trial_queries
-from meanbit.core.tuning import Effort, check_recall
-from meanbit.core.vectors import Rescore
 
 _QUERIES_A_TASK = 64
 _FEW = 256  # Rows that are as quickly scored exactly.
@@ -68,7 +68,7 @@ class Index:
         self._writing = threading.Lock()
 
     def __len__(self) -> int:
-        return self._state.roster.live
+        return self._state.id_map.live
 
     def __repr__(self) -> str:
         return f"Index({len(self):,} vectors, rescore={self.rescore!r}, space={self.space!r})"
@@ -79,11 +79,13 @@ class Index:
             state, twin.attachment = self._state, self.attachment
             twin.saves.inherit(self.saves)
             # Of a snapshot, only the buffers that writes append to are not for sharing.
-            blocks = aligned(state.layout.blocks.shape, np.uint8)
-            blocks[:] = state.layout.blocks
-            layout = replace(state.layout, blocks=blocks, slots=state.layout.slots.copy())
-            roster, vectors = deepcopy((state.roster, state.vectors))
-        twin._state = replace(state, layout=layout, roster=roster, vectors=vectors)
+            blocks = aligned(state.partitions.blocks.shape, np.uint8)
+            blocks[:] = state.partitions.blocks
+            partitions = replace(
+                state.partitions, blocks=blocks, slots=state.partitions.slots.copy()
+            )
+            id_map, vectors = deepcopy((state.id_map, state.vectors))
+        twin._state = replace(state, partitions=partitions, id_map=id_map, vectors=vectors)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,16 +102,16 @@ class Index:
     @property
     def ids(self) -> Ids:
         """In the order in which they were last written."""
-        roster = self._state.roster
-        return roster.ids_of(roster.live_slots())
+        id_map = self._state.id_map
+        return id_map.ids_of(id_map.live_slots())
 
     @property
     def nbytes(self) -> int:
         """RAM for codes, ids and partitions. `space.nbytes` is shared, and vectors are mapped."""
-        return self._state.layout.nbytes + self._state.roster.nbytes
+        return self._state.partitions.nbytes + self._state.id_map.nbytes
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
-        return self._state.roster.find(as_ids(ids)) >= 0
+        return self._state.id_map.find(as_ids(ids)) >= 0
 
     def add(self, vectors: ArrayLike, ids: ArrayLike | None = None) -> Ids:
         """Returns the ids. By default they count on from the highest so far."""
@@ -133,8 +135,8 @@ class Index:
         wanted = as_ids(ids)
         with self._writing:
             state = self._state
-            slots = state.roster.present(wanted)
-            self._publish(replace(state, roster=state.roster.without(slots)))
+            slots = state.id_map.present(wanted)
+            self._publish(replace(state, id_map=state.id_map.without(slots)))
         return len(slots)
 
     def reconstruct(self, ids: ArrayLike) -> Floats:
@@ -176,9 +178,9 @@ class Index:
                     f"probed_share must be above 0 and at most 1, got {probed_share!r}"
                 )
             effort = Effort(effort.candidates, float(probed_share))
-        allowed = None if allow is None else state.roster.present(as_ids(allow))
+        allowed = None if allow is None else state.id_map.present(as_ids(allow))
         scores, slots = self._search(state, self._queries(queries), k, effort, allowed)
-        return scores, state.roster.ids_of(slots)
+        return scores, state.id_map.ids_of(slots)
 
     def range_search(
         self, queries: ArrayLike, threshold: float, *, allow: ArrayLike | None = None
@@ -187,25 +189,25 @@ class Index:
         if np.isnan(threshold):
             raise InputError("the threshold is NaN. Give the least score that counts as a hit")
         state, rows = self._current(), self.space.check(queries, "queries")
-        allowed = None if allow is None else state.roster.present(as_ids(allow))
-        most = state.roster.live if allowed is None else len(allowed)
+        allowed = None if allow is None else state.id_map.present(as_ids(allow))
+        most = state.id_map.live if allowed is None else len(allowed)
         offsets, scores, slots = range_by_search(
             lambda some, k: self._search(state, some, k, state.effort(k), allowed),
             rows,
             threshold,
             most,
         )
-        return offsets, scores, state.roster.ids_of(slots)
+        return offsets, scores, state.id_map.ids_of(slots)
 
     def shortlist(
         self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None
     ) -> tuple[Floats, Ids]:
         """(queries, count) rough scores and ids, in no order, for a caller that rescores them."""
         state, prepared = self._current(), self.space.prepare_queries(queries)
-        roster = state.roster
-        skip = roster.dead if allow is None else roster.all_but(roster.present(as_ids(allow)))
+        id_map = state.id_map
+        skip = id_map.dead if allow is None else id_map.all_but(id_map.present(as_ids(allow)))
         found = state.shortlist(prepared, Effort(check_count("count", count, 1, MAX_ROWS)), skip)
-        return found.estimates, roster.ids_of(state.slots_at(found.positions))
+        return found.estimates, id_map.ids_of(state.slots_at(found.positions))
 
     def tune(self, recall: float = 0.95, queries: ArrayLike | None = None, k: int = 10) -> Tuning:
         """Measure the least effort that gives this recall@k, and use it from now on.
@@ -254,7 +256,7 @@ class Index:
     ) -> None:
         """The part of `save` that runs within `Saves.save`."""
         with self._writing:
-            self._state = index_format.save(self._state, folder, attachment, saved_ids)
+            self._state = format.save(self._state, folder, attachment, saved_ids)
             self.attachment = attachment
 
     def take_tuning(self, other: Self) -> None:
@@ -262,13 +264,13 @@ class Index:
         if (tuning := other.tuning) and tuning != self.tuning and len(self):
             self.tune(tuning.target, other._state.tuning_queries, tuning.k)
             with self._writing:  # Its queries may know nothing of our newest rows.
-                self._state = kept_in_tune(self._state, self._state.roster.count)
+                self._state = kept_in_tune(self._state, self._state.id_map.count)
 
     @classmethod
     def load(cls, folder: StrPath, threads: int | None = None) -> Self:
         place = folder_place(folder)
         version = place.version()
-        state, attachment = index_format.load(place.path)
+        state, attachment = format.load(place.path)
         index = cls(state.space, None, threads)
         index._state, index.attachment = state, attachment
         index.saves.note(place, version, (0, hash(attachment)))
@@ -284,22 +286,22 @@ class Index:
     def _search(
         self, state: Snapshot, queries: Floats, k: int, effort: Effort, allowed: Ids | None
     ) -> tuple[Floats, Ids]:
-        roster, vectors = state.roster, state.vectors
-        among = roster.live if allowed is None else len(allowed)
-        if vectors is not None and among <= max(effort.candidates, _FEW, roster.live >> 7):
-            slots = roster.live_slots() if allowed is None else allowed
+        id_map, vectors = state.id_map, state.vectors
+        among = id_map.live if allowed is None else len(allowed)
+        if vectors is not None and among <= max(effort.candidates, _FEW, id_map.live >> 7):
+            slots = id_map.live_slots() if allowed is None else allowed
             return vectors.search_exactly(self.space.prepare_queries(queries), slots, k)
-        skip = roster.dead
+        skip = id_map.dead
         if allowed is not None:
             # The allowed rows may lie in any partition, and far from the query.
             skip, effort = (
-                roster.all_but(allowed),
+                id_map.all_but(allowed),
                 effort._replace(candidates=2 * effort.candidates, share=1.0),
             )
         if len(queries) <= _QUERIES_A_TASK:
             return state.search(queries, k, effort, skip)
         size = _QUERIES_A_TASK
-        if state.layout.blocks.nbytes > CACHED_BYTES:
+        if state.partitions.blocks.nbytes > CACHED_BYTES:
             # The more queries share a pass over the codes, the less each waits for RAM.
             threads = self.threads or cores()
             size = -(-len(queries) // (threads * -(-len(queries) // (threads * MOST_TOGETHER))))
@@ -327,30 +329,30 @@ class Index:
         given = None if ids is None else as_ids(ids, len(codes), unique=True)
         with self._writing:
             state = self._state
-            roster = state.roster
-            if roster.count + len(codes) > MAX_ROWS:
+            id_map = state.id_map
+            if id_map.count + len(codes) > MAX_ROWS:
                 raise InputError(f"an Index holds at most {MAX_ROWS:,} vectors. Split the corpus")
             if given is None:
-                if roster.next_id + len(codes) > 2**63:
+                if id_map.next_id + len(codes) > 2**63:
                     raise InputError("the default ids have run past 2**63 - 1. Give ids")
-                given = roster.next_id + np.arange(len(codes))
-            elif given.min() < roster.next_id:
-                slots = roster.find(given)
+                given = id_map.next_id + np.arange(len(codes))
+            elif given.min() < id_map.next_id:
+                slots = id_map.find(given)
                 if not upsert and (slots >= 0).any():
                     row = int((slots >= 0).argmax())
                     raise InputError(
                         f"ids: row {row} is a duplicate of id {given[row]}, which is in the index. "
                         "Use upsert to replace it"
                     )
-                roster = roster.without(slots[slots >= 0])
-            self._publish(replace(state, roster=roster).appended(rows, codes, given))
+                id_map = id_map.without(slots[slots >= 0])
+            self._publish(replace(state, id_map=id_map).appended(rows, codes, given))
         return given
 
     def _publish(self, state: Snapshot) -> None:
-        roster = state.roster
-        written = roster.count - self._state.roster.count
-        if roster.count > 2 * roster.live + 1024:
-            vectors = None if state.vectors is None else state.vectors.only(roster.live_slots())
+        id_map = state.id_map
+        written = id_map.count - self._state.id_map.count
+        if id_map.count > 2 * id_map.live + 1024:
+            vectors = None if state.vectors is None else state.vectors.only(id_map.live_slots())
             state = replace(state.renumbered(), vectors=vectors)
         self.edits += 1
         self._state = kept_in_tune(state, written)
@@ -358,7 +360,7 @@ class Index:
 
 def _slots(state: Snapshot, ids: ArrayLike) -> Ids:
     wanted = as_ids(ids)
-    slots = state.roster.find(wanted)
+    slots = state.id_map.find(wanted)
     if (slots < 0).any():
         row = int(slots.argmin())
         raise InputError(

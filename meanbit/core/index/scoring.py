@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from meanbit.core.arrays.matrix import ByteMatrix
 from meanbit.core.codecs.scan_form import ScanForm
 from meanbit.core.codecs.trellis import Trellis
 from meanbit.core.kernels.scan import Scoring
 from meanbit.core.kernels.tables import GROUP_TABLES, PHASE_GROUPS
-from meanbit.core.matrix import ByteMatrix
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 
 # A query is blind when codes vary along it by less than this share of what they do along a row.
 _BLIND = 0.005
@@ -29,7 +29,7 @@ def scoring_for(space: Space, form: ScanForm, nibbles: int) -> Scoring:
         energies = 2 * axes.half_squares[: axes.count] * trellis.variances
         usual = energies @ energies / energies.sum()
     subtracts = takes_raw_queries(space) and space.metric == "euclid"
-    shift = space.frame.origin if subtracts else np.zeros_like(form.anchor)
+    shift = space.transform.origin if subtracts else np.zeros_like(form.anchor)
     return Scoring(
         cells.tiles,
         cells.scales,

@@ -10,16 +10,16 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.core import guard
+from meanbit.core.arrays.ranges import Hits
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, Ids, chunks
-from meanbit.core.index.roster import MAX_ROWS, Roster
+from meanbit.core.index.id_map import MAX_ROWS, IdMap
 from meanbit.core.index.snapshot import Snapshot, Tuning
-from meanbit.core.ranges import Hits
-from meanbit.core.sampling import sample_rows
-from meanbit.core.space import Space
-from meanbit.core.trial import Trial, trials
-from meanbit.core.tuning import Effort, meets
-from meanbit.core.vectors import VectorFile
+from meanbit.core.index.vector_file import VectorFile
+from meanbit.core.recall import guard
+from meanbit.core.recall.effort import Effort, meets
+from meanbit.core.recall.query_set import QuerySet, trials
+from meanbit.core.space.space import Space
 
 Search: TypeAlias = Callable[[Floats, int, Effort], Hits]
 
@@ -29,21 +29,21 @@ _FEWEST_TO_PROBE = 4096
 
 def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
     """After a write: tuned again if it has doubled or halved, and raised if new rows need it."""
-    tuning, roster = state.tuning, state.roster
-    if tuning is None or not roster.live:
+    tuning, id_map = state.tuning, state.id_map
+    if tuning is None or not id_map.live:
         return state
-    if not tuning.rows / 2 < roster.live < 2 * tuning.rows:
+    if not tuning.rows / 2 < id_map.live < 2 * tuning.rows:
         usual = state.effort(tuning.k)
         state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
         assert state.tuning is not None
         tuning = not_lowered(state.tuning, tuning, usual)
     state = replace(state, tuning=tuning, watch=copy(state.watch))  # Copies share the old watch.
     assert state.vectors is not None
-    if not (runs := new_rows(state.watch, state.vectors, roster, written, tuning)):
+    if not (runs := new_rows(state.watch, state.vectors, id_map, written, tuning)):
         return state
     state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
-    search, usual = partial(state.search, skip=roster.dead), state.effort(tuning.k)
-    return replace(state, tuning=raised(state.space, runs, tuning, usual, search, roster.live))
+    search, usual = partial(state.search, skip=id_map.dead), state.effort(tuning.k)
+    return replace(state, tuning=raised(state.space, runs, tuning, usual, search, id_map.live))
 
 
 def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
@@ -55,13 +55,13 @@ def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
 
 
 def new_rows(
-    watch: guard.Watch, vectors: VectorFile, roster: Roster, written: int, tuning: Tuning
+    watch: guard.Watch, vectors: VectorFile, id_map: IdMap, written: int, tuning: Tuning
 ) -> list[Floats]:
     """The runs of the newest rows that the guard should measure after this write, if any."""
-    if written < 1 or not watch.due(written, vectors.read(np.array([roster.count - 1]))):
+    if written < 1 or not watch.due(written, vectors.read(np.array([id_map.count - 1]))):
         return []
-    count = min(roster.count, max(written, guard.RUN))
-    newest = roster.count - count + sample_rows(count, guard.MOST_ROWS)
+    count = min(id_map.count, max(written, guard.RUN))
+    newest = id_map.count - count + sample_rows(count, guard.MOST_ROWS)
     return watch.unfamiliar(vectors.space, vectors.read(newest), tuning.foreseen_misses)
 
 
@@ -100,18 +100,18 @@ def _measured(
 
 def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> Snapshot:
     state = snapshot.settled()
-    state = replace(state, layout=state.layout.split(state.roster.alive(), state.points))
-    vectors, rows = state.vectors, state.roster.live
+    state = replace(state, partitions=state.partitions.split(state.id_map.alive(), state.points))
+    vectors, rows = state.vectors, state.id_map.live
     assert vectors is not None
-    live = state.roster.live_slots()
+    live = state.id_map.live_slots()
     tests = trials(vectors, live, queries, recall, k)
 
     @cache
-    def recalls(test: Trial, effort: Effort) -> NDArray[np.float64]:
+    def recalls(test: QuerySet, effort: Effort) -> NDArray[np.float64]:
         found = []
         for start in range(0, len(test.queries), 64):
             found.append(
-                state.search(test.queries[start : start + 64], test.k, effort, state.roster.dead)
+                state.search(test.queries[start : start + 64], test.k, effort, state.id_map.dead)
             )
             if vectors.row_bytes * rows > 1 << 28:
                 vectors.release()
@@ -124,7 +124,7 @@ def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> 
 
     def cost(effort: Effort) -> float:
         """In bytes scanned. A vector is fetched from afar, so its bytes cost several times more."""
-        scanned = effort.share * rows * state.layout.blocks.shape[1]
+        scanned = effort.share * rows * state.partitions.blocks.shape[1]
         return float(scanned + effort.candidates * (5 * vectors.row_bytes + 2500))
 
     candidates = k
@@ -141,7 +141,7 @@ def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> 
         candidates = int(candidates * 1.25) + 1
     first = tests[0]
     measured = float(recalls(first, best._replace(candidates=best.candidates + first.k - k)).mean())
-    search = partial(state.search, skip=state.roster.dead)
+    search = partial(state.search, skip=state.id_map.dead)
     misses = foreseen(vectors, live, k, best.guarded(recall), search)
     vectors.release()
     real = queries is not None

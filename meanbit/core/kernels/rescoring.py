@@ -1,4 +1,4 @@
-"""Exact scores for a shortlist, from the rows that `meanbit.core.vectors` stores."""
+"""Exact scores for a shortlist, from the rows that `meanbit.core.index.vector_file` stores."""
 
 from typing import Any, NamedTuple
 

@@ -7,7 +7,7 @@ from numba import types
 from numba.experimental import structref
 
 from meanbit.core.kernels.compiler import kernel
-from meanbit.core.kernels.doubt import expected_misses
+from meanbit.core.kernels.miss_estimate import expected_misses
 from meanbit.core.kernels.products import dot
 from meanbit.core.kernels.rescoring import rescore
 from meanbit.core.kernels.shortlisting import shortlist

@@ -8,8 +8,8 @@ from typing import Any
 from meanbit.adapters.contract import Move, Store
 from meanbit.core.checks import check_choice
 from meanbit.core.errors import CheckFailed, InputError
+from meanbit.core.recall.effort import check_recall
 from meanbit.core.storage import StrPath
-from meanbit.core.tuning import check_recall
 from meanbit.migrate.history import rules
 from meanbit.migrate.records import checks, transfer
 from meanbit.migrate.records.baseline import Baseline

@@ -7,8 +7,8 @@ from typing import Any
 
 from meanbit.adapters.contract import Collection
 from meanbit.adapters.registry import open_store
-from meanbit.core import diagnosis
-from meanbit.core.blocks import Block
+from meanbit.core.analysis import diagnosis
+from meanbit.core.space.blocks import Block
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.runtime.retrying import retrying

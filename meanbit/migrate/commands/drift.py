@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from meanbit.adapters.contract import Collection, Layout, Store
+from meanbit.core.analysis.drift import MAX_SHIFT, measure_drift
 from meanbit.core.command_line import command
-from meanbit.core.drift import MAX_SHIFT, measure_drift
 from meanbit.core.errors import InputError
 from meanbit.migrate.commands.plan import free_name
 from meanbit.migrate.history.discover import place_of

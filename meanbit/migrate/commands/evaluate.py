@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from meanbit.adapters.contract import Batch
+from meanbit.core.analysis import comparison
+from meanbit.core.analysis.forecast import forecast_rows
 from meanbit.core.checks import Scores
-from meanbit.core.evaluation import comparison
-from meanbit.core.evaluation.forecast import forecast_rows
-from meanbit.core.projection import Projection
-from meanbit.core.space import Space, load
+from meanbit.core.space.projection import Projection
+from meanbit.core.space.space import Space, load
 from meanbit.migrate.commands.diagnose import (
     notices_about,
     opened_to_read,

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from meanbit.adapters.contract import Collection, Layout, Option, TunedByCandidates, TunesItself
+from meanbit.core.analysis.forecast import split_queries
 from meanbit.core.checks import Scores, check_choice
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.evaluation.forecast import split_queries
-from meanbit.core.space import Space, load
+from meanbit.core.recall.effort import check_recall
+from meanbit.core.space.space import Space, load
 from meanbit.core.storage import StrPath
-from meanbit.core.tuning import check_recall
 from meanbit.migrate.history import rules
 from meanbit.migrate.history.discover import place_of
 from meanbit.migrate.records import baseline, transfer

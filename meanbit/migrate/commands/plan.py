@@ -9,12 +9,12 @@ from typing import Any
 from rich.filesize import decimal
 
 from meanbit.adapters.contract import Check, Layout, Option, Store
+from meanbit.core.analysis.drift import measure_drift
+from meanbit.core.analysis.forecast import MAX_FORECAST_K
+from meanbit.core.analysis.ranking import ScoreComparison
 from meanbit.core.checks import check_count
-from meanbit.core.drift import measure_drift
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation.forecast import MAX_FORECAST_K
-from meanbit.core.evaluation.ranking import ScoreComparison
-from meanbit.core.tuning import check_recall
+from meanbit.core.recall.effort import check_recall
 from meanbit.migrate.reports import Choice, OnProgress, Plan
 from meanbit.migrate.runtime.retrying import bare
 from meanbit.migrate.state.commands import Step

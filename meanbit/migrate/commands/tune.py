@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from meanbit.adapters.contract import Collection, TunedByCandidates, TunesItself
+from meanbit.core.analysis.forecast import MAX_FORECAST_K
 from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.evaluation.forecast import MAX_FORECAST_K
+from meanbit.core.recall.effort import check_recall
 from meanbit.core.storage import StrPath
-from meanbit.core.tuning import check_recall
 from meanbit.migrate.records.checks import lossy_notices
 from meanbit.migrate.reports import OnProgress, TuningReport
 from meanbit.migrate.state.saved import Phase, keep_queries

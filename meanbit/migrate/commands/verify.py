@@ -4,8 +4,8 @@ from typing import Any
 
 from meanbit.adapters.contract import Collection
 from meanbit.core.errors import CheckFailed, InputError
+from meanbit.core.recall.effort import check_recall
 from meanbit.core.storage import StrPath
-from meanbit.core.tuning import check_recall
 from meanbit.migrate.commands.drift import refit_command
 from meanbit.migrate.records import checks
 from meanbit.migrate.records.merge import merge

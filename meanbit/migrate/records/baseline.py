@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
-from meanbit.core.content import SHORT_SKETCH_BYTES, SKETCH, same_sketch, sketches
+from meanbit.core.arrays.sketch import SHORT_SKETCH_BYTES, SKETCH, same_sketch, sketches
 from meanbit.migrate.records.compare import (
     canonical,
     has_vector,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
-from meanbit.core.content import close_rows
+from meanbit.core.arrays.sketch import close_rows
 from meanbit.migrate.records.id_set import IdSet
 from meanbit.migrate.reports import Difference
 from meanbit.migrate.runtime.batches import read, walk, walk_ids

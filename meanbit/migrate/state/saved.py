@@ -11,10 +11,10 @@ import numpy as np
 
 from meanbit.adapters.contract import Layout, Move
 from meanbit.adapters.keyvalue import space_from, space_text
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
-from meanbit.core.sampling import sample_rows
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 from meanbit.migrate.state.notebook import Notebook
 
 VERSION = 1

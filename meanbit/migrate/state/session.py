@@ -12,7 +12,7 @@ from meanbit.adapters.contract import Collection, NotFound, Store
 from meanbit.adapters.registry import has_scheme, open_store
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
-from meanbit.core.space import Space
+from meanbit.core.space.space import Space
 from meanbit.core.storage import StrPath
 from meanbit.migrate.history.choice import choose
 from meanbit.migrate.history.discover import Finder, Migration, place_of

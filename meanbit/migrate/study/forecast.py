@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Layout, Option
+from meanbit.core.analysis.diagnosis import Diagnosis, diagnose
+from meanbit.core.analysis.forecast import Forecast, forecast, forecast_rows, split_queries
+from meanbit.core.analysis.thresholds import Cutoffs, cutoffs
 from meanbit.core.checks import Floats
-from meanbit.core.diagnosis import Diagnosis, diagnose
-from meanbit.core.evaluation.forecast import Forecast, forecast, forecast_rows, split_queries
-from meanbit.core.fitting import fit
-from meanbit.core.space import Space
-from meanbit.core.thresholds import Cutoffs, cutoffs
+from meanbit.core.space.fit import fit
+from meanbit.core.space.space import Space
 from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.study.queries import load_queries

@@ -7,10 +7,10 @@ from typing import Any
 from rich.filesize import decimal
 
 from meanbit.adapters.contract import Collection, Description, Layout, Option, Store
+from meanbit.core.analysis.thresholds import Cutoffs
 from meanbit.core.checks import refuses_zero
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
-from meanbit.core.space import Space
-from meanbit.core.thresholds import Cutoffs
+from meanbit.core.space.space import Space
 from meanbit.migrate.records.checks import K
 from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.batches import walk

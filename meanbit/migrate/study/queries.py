@@ -6,9 +6,9 @@ from typing import Any
 
 from meanbit.adapters.contract import Collection
 from meanbit.adapters.files import VectorTable, open_vectors, read_judgements, read_vectors
+from meanbit.core.analysis.ranking import ScoreComparison, compare_scores_in_batches
 from meanbit.core.checks import Floats, as_vectors
 from meanbit.core.errors import InputError
-from meanbit.core.evaluation.ranking import ScoreComparison, compare_scores_in_batches
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.study.sample import checked_vectors

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meanbit.adapters.contract import Batch, Collection, Id
+from meanbit.core.analysis.forecast import MAX_QUERIES, split_queries
+from meanbit.core.arrays.exact import ExactSearch, recall_interval, similarity
+from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
-from meanbit.core.evaluation.forecast import MAX_QUERIES, split_queries
-from meanbit.core.exact import ExactSearch, recall_interval, similarity
-from meanbit.core.sampling import sample_rows
-from meanbit.core.stand_ins import blends, documents_target
-from meanbit.core.tuning import smallest_setting
+from meanbit.core.recall.effort import smallest_setting
+from meanbit.core.recall.stand_ins import blends, documents_target
 from meanbit.migrate.records.compare import fetch
 from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.batches import walk

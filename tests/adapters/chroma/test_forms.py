@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from meanbit.adapters.chroma import names
-from meanbit.adapters.chroma.forms import Packing
+from meanbit.adapters.chroma.layouts.compact import names
+from meanbit.adapters.chroma.stored.records import Packing
 
 
 @pytest.mark.parametrize("dim", [1, 2, 7, 168, 169, 384, 750, 751, 1001, 1536, 4096])

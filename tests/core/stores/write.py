@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import meanbit
-from meanbit.core.index.index_format import VERSION
+from meanbit.core.index.format import VERSION
 
 BLOCKS = [meanbit.Block(16), meanbit.Block(8, centre=False, weight=0.5)]
 # name: rows, dimension, rescore, fit's settings

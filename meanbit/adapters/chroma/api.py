@@ -1,0 +1,175 @@
+"""Calls to Chroma, the same for blocking and async clients.
+
+The adapter's logic is written once, as coroutines. Over a blocking client they never suspend,
+so `run_blocking` runs them without an event loop.
+"""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from itertools import compress
+from typing import Any, TypeAlias, TypeVar
+from uuid import UUID
+
+from chromadb.api.async_api import AsyncServerAPI
+from chromadb.errors import NotFoundError
+from chromadb.types import Collection as Model
+
+T = TypeVar("T")
+Reply: TypeAlias = dict[str, Any]
+
+COLUMNS = ("ids", "embeddings", "metadatas", "documents", "uris")
+CLOUD_RECORDS = 300
+# SQLite binds at most 32,766 values to one statement.
+LOCAL_RECORDS = 30_000
+
+
+def slices(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+class _ThreadLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class Api:
+    """One database of one Chroma engine or server."""
+
+    def __init__(self, api: Any, tenant: str, database: str) -> None:
+        self.api, self.tenant, self.database = api, tenant, database
+        self.is_async = isinstance(api, AsyncServerAPI)
+        host = api.get_settings().chroma_server_host
+        self.remote, self.cloud = bool(host), str(host).endswith(".trychroma.com")
+        self.read_limit = CLOUD_RECORDS if self.cloud else LOCAL_RECORDS
+
+    async def settle(self, result: Any) -> Any:
+        return await result if self.is_async and inspect.isawaitable(result) else result
+
+    async def call(self, method: str, **arguments: Any) -> Any:
+        call = getattr(self.api, method)
+        return await self.settle(call(tenant=self.tenant, database=self.database, **arguments))
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run arithmetic without holding up an event loop."""
+        if self.is_async:
+            return await asyncio.to_thread(function, *arguments)
+        return function(*arguments)
+
+    async def sleep(self, seconds: float) -> None:
+        if self.is_async:
+            await asyncio.sleep(seconds)
+        else:
+            time.sleep(seconds)
+
+    def lock(self) -> AbstractAsyncContextManager[Any]:
+        return asyncio.Lock() if self.is_async else _ThreadLock()
+
+    async def write_limit(self) -> int:
+        limit: int = await self.settle(self.api.get_max_batch_size())
+        return min(limit, self.read_limit) if limit > 0 else self.read_limit
+
+    async def clock(self) -> float:
+        """The server's time in seconds, on which all of its clients agree."""
+        return float(await self.settle(self.api.heartbeat())) / 1e9
+
+    async def find(self, name: str) -> Model | None:
+        try:
+            model: Model = await self.call("get_collection", name=name)
+        except NotFoundError:
+            return None
+        return model
+
+    async def models(self) -> list[Model]:
+        found: list[Model] = []
+        while page := await self.call("list_collections", limit=100, offset=len(found)):
+            found += page
+        return found
+
+    async def find_by_id(self, identity: UUID | str) -> Model | None:
+        return next((each for each in await self.models() if str(each.id) == str(identity)), None)
+
+    async def drop(self, name: str) -> None:
+        if await self.find(name):
+            await self.call("delete_collection", name=name)
+
+
+class RawCollection:
+    """The stored records of one collection, in requests that the server accepts."""
+
+    def __init__(self, api: Api, identity: UUID) -> None:
+        self.api, self.id = api, identity
+
+    async def call(self, method: str, **arguments: Any) -> Any:
+        return await self.api.call(method, collection_id=self.id, **arguments)
+
+    async def count(self) -> int:
+        return int(await self.call("_count"))
+
+    async def get(
+        self, ids: Sequence[str] | None = None, include: Sequence[str] = (), **filters: Any
+    ) -> Reply:
+        size = self.api.read_limit
+        paged = filters.get("limit") is not None or filters.get("offset")
+        if ids is None or len(ids) <= size or paged:
+            reply: Reply = await self.call("_get", ids=ids, include=list(include), **filters)
+            return reply
+        pages = [await self.get(ids[part], include, **filters) for part in slices(len(ids), size)]
+        for column in COLUMNS:
+            if pages[0][column] is not None:
+                pages[0][column] = [value for page in pages for value in page[column]]
+        return pages[0]
+
+    async def ids(self, **filters: Any) -> list[str]:
+        """Every id that matches, oldest first, even while others delete records."""
+        found: list[str] = []
+        # Chroma sorts every match for each page, so pages are as large as it allows.
+        size = self.api.read_limit if self.api.cloud else 2_000_000
+        offset = 0
+        recent: set[str] = set()
+        while True:
+            page = (await self.get(limit=size, offset=offset, **filters))["ids"]
+            if offset and not (page and page[0] in recent):
+                # Pages overlap by one. Deletes have moved unseen records before this one.
+                offset = max(0, offset - size // 2)
+                continue
+            found += [name for name in page if name not in recent] if recent else page
+            if len(page) < size:
+                return found
+            recent.update(page)
+            offset += size - 1
+
+    async def write(self, method: str, **columns: Any) -> None:
+        """Call `_add`, `_upsert` or `_update`."""
+        for part in slices(len(columns["ids"]), await self.api.write_limit()):
+            await self.call(method, **rows_of(columns, part))
+
+    async def delete(
+        self, ids: Sequence[str] | None, limit: int | None = None, **filters: Any
+    ) -> int:
+        if ids is None:
+            return int((await self.call("_delete", ids=None, limit=limit, **filters))["deleted"])
+        deleted = 0
+        for part in slices(len(ids), await self.api.write_limit()):
+            left = None if limit is None else limit - deleted
+            deleted += (await self.call("_delete", ids=ids[part], limit=left, **filters))["deleted"]
+        return deleted
+
+
+def only(reply: Reply, kept: Any) -> Reply:
+    """The records of a reply, or of a write, for which `kept` is true."""
+    columns = (column for column in COLUMNS if reply.get(column) is not None)
+    return reply | {column: list(compress(reply[column], kept)) for column in columns}
+
+
+def rows_of(columns: dict[str, Any], part: slice) -> dict[str, Any]:
+    return {name: None if values is None else values[part] for name, values in columns.items()}

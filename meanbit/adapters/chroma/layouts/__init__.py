@@ -1,0 +1,1 @@
+"""The ways in which an upgraded collection is written and searched."""

@@ -1,0 +1,1 @@
+"""The compact layout: codes in RAM, kept equal to the records in Chroma."""

@@ -1,0 +1,178 @@
+"""Keep the replica of a compact collection equal to Chroma, through writes from any client."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from chromadb.errors import NotFoundError
+
+from meanbit.adapters.chroma.api import RawCollection, Reply, slices
+from meanbit.adapters.chroma.layouts.compact.change_log import ChangeLog, Lease
+from meanbit.adapters.chroma.layouts.compact.replica import Replica
+from meanbit.adapters.chroma.stored.companion import REPAIR, Companion, Tuning
+from meanbit.adapters.chroma.stored.records import STAMP, CompactForm, damage
+from meanbit.core.errors import SpaceError
+
+_PAGE_VALUES = 200_000
+_NEVER = float("-inf")
+_log = logging.getLogger("meanbit")
+
+
+def _landed(stamps: list[str], reply: Reply) -> int:
+    """A lease's writes land in order, so none before the last one seen is still to come."""
+    seen = {str(record.get(STAMP)) for record in reply["metadatas"] if record}
+    return max((stamps.index(stamp) + 1 for stamp in seen.intersection(stamps)), default=0)
+
+
+class Follower:
+    """Writes go to Chroma first and to the replica after, under one lock, so both see one order.
+
+    The replica is built on the first search, a user's or the guard's.
+    """
+
+    def __init__(self, table: RawCollection, companion: Companion, form: CompactForm) -> None:
+        self.table, self.companion, self.form = table, companion, form
+        self.tuning: Tuning | None = None
+        self.page = min(max(_PAGE_VALUES // form.packing.dim, 64), 2000, table.api.read_limit)
+        self._journal = ChangeLog(companion)
+        self._lock = table.api.lock()
+        self._mirror: Replica | None = None
+        self._polled = _NEVER
+        self._reported: set[str] = set()
+
+    async def write(self, method: str, columns: dict[str, Any]) -> None:
+        """Write one request's records, whose metadatas we own."""
+        names = columns["ids"]
+        async with self._lock:
+            try:
+                stamp = await self._journal.stamp(len(names))
+            except NotFoundError:
+                raise await self._companion_gone() from None
+            for record in columns["metadatas"]:
+                record[STAMP] = stamp
+            try:
+                await self.table.call(method, **columns)
+                if self._mirror is not None:
+                    await self._apply(self._mirror, method, columns)
+                await self._journal.written()
+            except BaseException:
+                self._journal.failed()
+                self._polled = _NEVER
+                raise
+
+    async def _apply(self, replica: Replica, method: str, columns: Reply) -> None:
+        names = columns["ids"]
+        # Chroma silently skips an add of an id that it has, and an update of one that it lacks.
+        if method == "_update" or (method == "_add" and replica.holds_any(names)):
+            await self._reread(replica, names)
+        else:
+            await self._put(replica, columns)
+
+    async def delete(self, ids: Sequence[str] | None, limit: int | None, **filters: Any) -> int:
+        async with self._lock:
+            deleted = await self.table.delete(ids, limit, **filters)
+            # After a filtered delete, searches find out which records went.
+            if self._mirror is not None and ids and not any(filters.values()):
+                self._mirror.remove(ids)
+            return deleted
+
+    async def replica(self, max_age: float) -> Replica:
+        """The replica, with every write that ended more than `max_age` seconds ago."""
+        asked = time.monotonic()
+        if (replica := self._mirror) is not None and asked - self._polled < max_age:
+            return replica
+        async with self._lock:
+            if self._mirror is None or asked - self._polled >= max_age:
+                started = time.monotonic()
+                try:
+                    self.tuning = await self.companion.tuning()
+                except NotFoundError:
+                    raise await self._companion_gone() from None
+                if self._mirror is None or self._mirror.bloated or not await self._catch_up():
+                    self._mirror = None
+                    self._mirror = await self._load()
+                self._polled = started
+            return self._mirror
+
+    async def forget(self, names: Sequence[str] | None) -> None:
+        """Drop those of these records that are gone or damaged. None: all that are gone."""
+        async with self._lock:
+            if self._mirror is not None and names is None:
+                self._mirror.keep_only(await self.table.ids())
+            elif self._mirror is not None and names:
+                await self._reread(self._mirror, names)
+
+    def report(self, damaged: Sequence[str]) -> None:
+        """Say, once for each, that searches leave these records out."""
+        if new := [name for name in damaged if name not in self._reported]:
+            self._reported.update(new)
+            _log.warning("searches leave out what they cannot read: %s", damage(new))
+
+    async def _companion_gone(self) -> SpaceError:
+        # If the collection itself was deleted, this raises Chroma's own error.
+        await self.table.count()
+        return SpaceError(f"the collection's companion is gone. {REPAIR}")
+
+    async def _load(self) -> Replica:
+        assert self.form.space is not None
+        replica = Replica(self.form.space)
+        for lease in await self._journal.start_reading():
+            lease.writes += await self._count_landed(lease.stamps())
+        names = await self.table.ids()
+        for part in slices(len(names), self.page):
+            await self._put(replica, await self.table.get(names[part], ["metadatas"]))
+        del names
+        await self.table.api.compute(replica.tidy)
+        return replica
+
+    async def _catch_up(self) -> bool:
+        due = await self._journal.due()
+        if due is None:
+            return False
+        leases, ended = due
+        for lease in leases:
+            await self._read_lease(lease)
+        self._journal.forget(ended)
+        return True
+
+    async def _read_lease(self, lease: Lease) -> None:
+        if not (stamps := lease.stamps()):
+            return
+        assert self._mirror is not None
+        where = {STAMP: {"$in": stamps}}
+        reply = await self.table.get(include=["metadatas"], where=where, limit=self.page)
+        if len(reply["ids"]) < self.page:
+            await self._put(self._mirror, reply)
+            lease.writes += _landed(stamps, reply)
+        else:
+            landed = await self._count_landed(stamps)
+            await self._reread(self._mirror, await self.table.ids(where=where))
+            lease.writes += landed
+
+    async def _count_landed(self, stamps: list[str]) -> int:
+        """At least this many of the writes have landed, judging by their newest records."""
+        where = {STAMP: {"$in": stamps}}
+        newest = (await self.table.ids(where=where))[-self.page :] if stamps else []
+        if not newest:
+            return 0
+        return _landed(stamps, await self.table.get(newest, ["metadatas"]))
+
+    async def _reread(self, replica: Replica, names: Sequence[str]) -> None:
+        for part in slices(len(names), self.page):
+            reply = await self.table.get(names[part], ["metadatas"])
+            await self._put(replica, reply)
+            replica.remove(list(set(names[part]).difference(reply["ids"])))
+
+    async def _put(self, replica: Replica, reply: Reply) -> None:
+        def put() -> None:
+            found = self.form.searchable(reply)
+            replica.put(found)
+            names = [*found.names, *found.outliers]
+            self._reported.difference_update(names if self._reported else ())
+            if len(names) < len(reply["ids"]):
+                damaged = sorted(set(reply["ids"]).difference(names))
+                replica.remove(damaged)
+                self.report(damaged)
+
+        await self.table.api.compute(put)

@@ -1,0 +1,1 @@
+"""Reading FAISS's own indexes."""

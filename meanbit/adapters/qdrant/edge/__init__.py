@@ -1,0 +1,1 @@
+"""Edge shards: Qdrant's engine without a server."""

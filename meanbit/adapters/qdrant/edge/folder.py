@@ -1,0 +1,181 @@
+"""One edge shard's folder: the shard, its settings, and the files that meanbit keeps inside it."""
+
+import json
+import shutil
+import threading
+from pathlib import Path
+from typing import Any
+
+import qdrant_edge as qe
+from qdrant_client import models
+
+from meanbit.adapters.qdrant.edge.as_edge import HNSW_DEFAULTS, to_edge
+from meanbit.adapters.qdrant.stored.schema import dense_vectors
+from meanbit.core.errors import InputError, SpaceError
+from meanbit.core.storage import write_atomically
+
+_CONFIG = "edge_config.json"
+
+
+class ShardFolder:
+    """An edge shard has no metadata and no neighbours, so both are files in `meanbit/`."""
+
+    def __init__(self, path: Path, shard: qe.EdgeShard | None = None) -> None:
+        self.path = path
+        self.texts = path / "meanbit" / "companion"
+        self.lock = threading.RLock()
+        """Held while the shard is used, since a change of settings replaces it."""
+        self._shard = shard
+        self._metadata = path / "meanbit" / "metadata.json"
+        self._unfinished = path / "meanbit" / "creating"
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "segments").is_dir() and not self._unfinished.exists()
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether anything is here other than meanbit's own files."""
+        if self._unfinished.exists() or not self.path.exists():
+            return False
+        return not self.path.is_dir() or any(each.name != "meanbit" for each in self.path.iterdir())
+
+    @property
+    def shard(self) -> qe.EdgeShard:
+        if self._shard is None:
+            if not self.exists:
+                raise InputError(f"{self.path} is not an edge shard. Check the path")
+            try:
+                self._shard = qe.EdgeShard.load(str(self.path))
+            except Exception as error:
+                if "WouldBlock" not in str(error):
+                    raise
+                raise InputError(
+                    f"the edge shard {self.path} is open elsewhere. Close it there, or pass the "
+                    "wrapped shard instead of its address"
+                ) from error
+        return self._shard
+
+    def close(self) -> None:
+        with self.lock:
+            if self._shard is not None:
+                self._shard.close()
+                self._shard = None
+
+    def create(self, config: qe.EdgeConfig, metadata: dict[str, Any]) -> None:
+        if self.exists:
+            raise InputError(f"the edge shard {self.path} already exists. Give a new folder")
+        if self._unfinished.exists():
+            for leftover in ("segments", "wal"):
+                shutil.rmtree(self.path / leftover, ignore_errors=True)
+            (self.path / _CONFIG).unlink(missing_ok=True)
+        self._unfinished.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self._unfinished, b"")
+        write_atomically(self._metadata, json.dumps(metadata).encode())
+        self._shard = qe.EdgeShard.create(str(self.path), config)
+        self._shard.flush()
+        self._unfinished.unlink()
+
+    def config(self) -> models.CollectionConfig:
+        """The shard's settings, as a collection's."""
+        if not (self.path / _CONFIG).exists():
+            _ = self.shard  # One unpacked from a snapshot writes the file when it is first loaded.
+        stored = json.loads((self.path / _CONFIG).read_bytes())
+        sparse = {
+            name: {"modifier": each.pop("modifier", None), "index": _without_nulls(each) or None}
+            for name, each in stored.get("sparse_vectors", {}).items()
+        }
+        optimizers = _without_nulls(stored.get("optimizers") or {})
+        on_disk = stored.get("on_disk_payload") is not False
+        params = {
+            "vectors": stored["vectors"],
+            "sparse_vectors": sparse or None,
+            "on_disk_payload": on_disk,
+            "payload": _placement(
+                stored.get("payload_memory") or ("cold" if on_disk else "cached")
+            ),
+            "id_tracker": _placement(stored.get("id_tracker_memory")),
+        }
+        return models.CollectionConfig.model_validate(
+            {
+                "params": params,
+                "hnsw_config": stored.get("hnsw_config") or HNSW_DEFAULTS,
+                "optimizer_config": {
+                    "default_segment_number": 0,
+                    "flush_interval_sec": 0,
+                    **optimizers,
+                },
+                "quantization_config": stored.get("quantization_config"),
+                "metadata": self.metadata() or None,
+            }
+        )
+
+    def reconfigure(self, **changes: Any) -> None:
+        """Settings change only as a shard is loaded. It keeps those that are not given."""
+        params = self.config().params
+        current = {"vectors_config": params.vectors, "sparse_vectors_config": params.sparse_vectors}
+        wanted = edge_config(**current | changes)
+        self.shard.flush()
+        self.close()
+        self._shard = qe.EdgeShard.load(str(self.path), wanted)
+
+    def metadata(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._metadata.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise SpaceError(
+                f"{self._metadata} is damaged. Delete it and run meanbit.adapters.qdrant.rebuild"
+            ) from error
+
+    def update_metadata(self, changes: dict[str, Any]) -> None:
+        # Edge does not replay its log, so the metadata must never get ahead of the points.
+        self.shard.flush()
+        self._metadata.parent.mkdir(exist_ok=True)
+        write_atomically(
+            self._metadata, json.dumps(_without_nulls(self.metadata() | changes)).encode()
+        )
+
+    def read_text(self, point_id: str) -> dict[str, Any] | None:
+        try:
+            return dict(json.loads((self.texts / f"{point_id}.json").read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError, RecursionError):
+            return None
+
+    def write_text(self, point_id: str, payload: Any, *, replace: bool) -> None:
+        content = json.dumps(payload).encode()
+        write_atomically(self.texts / f"{point_id}.json", content, once=not replace)
+
+    def delete_text(self, point_id: str) -> None:
+        (self.texts / f"{point_id}.json").unlink(missing_ok=True)
+
+
+def edge_config(**settings: Any) -> qe.EdgeConfig:
+    """From the arguments of `create_collection`. A shard has no use for those about clusters."""
+    sparse = settings.get("sparse_vectors_config") or {}
+    dense = dense_vectors(settings.get("vectors_config"))
+    graph = settings.get("hnsw_config")
+    for name, params in dense.items():
+        if params.hnsw_config and graph:
+            merged = graph.model_dump() | params.hnsw_config.model_dump(exclude_none=True)
+            dense[name] = params.model_copy(update={"hnsw_config": models.HnswConfigDiff(**merged)})
+    payload, tracker = settings.get("payload"), settings.get("id_tracker")
+    return qe.EdgeConfig(
+        vectors={name: to_edge(params) for name, params in dense.items()},
+        sparse_vectors={name: to_edge(params) for name, params in sparse.items()},
+        on_disk_payload=settings.get("on_disk_payload"),
+        hnsw_config=to_edge(graph),
+        quantization_config=to_edge(settings.get("quantization_config")),
+        optimizers=to_edge(settings.get("optimizers_config")),
+        payload_memory=to_edge(payload and payload.memory),
+        id_tracker_memory=to_edge(tracker and tracker.memory),
+    )
+
+
+def _placement(memory: str | None) -> dict[str, str] | None:
+    return None if memory is None else {"memory": memory}
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,231 @@
+"""The wrapper of an edge shard. It restates each request for the rewriting that clients use."""
+
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import qdrant_edge as qe
+from qdrant_client import models
+from qdrant_client.http.models import QueryResponse
+
+from meanbit.adapters.qdrant.edge.as_edge import from_edge, to_edge
+from meanbit.adapters.qdrant.edge.as_models import stage_of
+from meanbit.adapters.qdrant.edge.client import EdgeClient, as_hit
+from meanbit.adapters.qdrant.flow import run
+from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored.record import fingerprint_in
+from meanbit.adapters.qdrant.stored.state import Context, Setup
+from meanbit.adapters.qdrant.wrapper import admin, reads, writes
+from meanbit.core.errors import InputError
+from meanbit.core.space.pending import PendingSpace
+from meanbit.core.space.space import Space
+from meanbit.core.storage import StrPath
+
+if TYPE_CHECKING:
+    from meanbit.core.analysis.drift import DriftMonitor
+
+PASSED = frozenset({"count", "facet", "flush", "info", "optimize", "snapshot_manifest"})
+_RESPONSE = QueryResponse(points=[])
+
+
+@dataclass(frozen=True)
+class Operation:
+    """An update that, unlike qdrant-edge's own, can be read."""
+
+    kind: str
+    arguments: dict[str, Any]
+
+
+class _Builder:
+    """The methods of `qdrant_edge.UpdateOperation`."""
+
+    def __getattr__(self, kind: str) -> Any:
+        signature = inspect.signature(getattr(qe.UpdateOperation, kind))
+        return lambda *args, **kwargs: Operation(kind, signature.bind(*args, **kwargs).arguments)
+
+
+UpdateOperation = _Builder()
+
+
+class _ShardClient(EdgeClient):
+    def create_collection(self, collection_name: str, **settings: Any) -> bool:
+        """The user's own settings go to the shard untranslated, with only their vectors changed."""
+        template = settings.get("template")
+        if template is None:
+            return super().create_collection(collection_name, **settings)
+        given = {name: getattr(template, name) for name in dir(template) if name[0] != "_"}
+        given["vectors"] = {name: to_edge(e) for name, e in settings["vectors_config"].items()}
+        self.folder(collection_name).create(qe.EdgeConfig(**given), settings.get("metadata", {}))
+        return True
+
+    def query_points(self, collection_name: str, **arguments: Any) -> QueryResponse:
+        """Replies hold the shard's own hits, unless they are to be changed."""
+        arguments["filter"] = arguments.pop("query_filter")
+        arguments["params"] = arguments.pop("search_params")
+        convert = arguments.pop("convert")
+        hits = self.query(collection_name, arguments)
+        return _RESPONSE.model_copy(update={"points": list(map(as_hit, hits)) if convert else hits})
+
+
+class WrappedShard:
+    """Has the shard's methods, but takes this package's `UpdateOperation`."""
+
+    def __init__(self, path: StrPath, context: Context) -> None:
+        folder = Path(path).resolve()
+        self._engine = _ShardClient(folder.parent)
+        self._name = folder.name
+        self._context = context
+        context.sole_user = True
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Frameworks check a shard's class."""
+        return qe.EdgeShard
+
+    @classmethod
+    def adopt(cls, shard: qe.EdgeShard, path: StrPath, context: Context) -> Self:
+        wrapped = cls(path, context)
+        if not wrapped._engine.collection_exists(wrapped._name):
+            raise InputError(
+                f"{path} is not an edge shard. Give the folder that it was loaded from"
+            )
+        wrapped._engine.adopt(wrapped._name, shard)
+        return wrapped
+
+    def sharing(self, context: Context) -> Self:
+        """Another wrapper of this shard, which takes turns with this one."""
+        other = type(self)(self._engine.root / self._name, context)
+        other._engine = self._engine
+        return other
+
+    @property
+    def unwrapped(self) -> qe.EdgeShard:
+        """The shard. A change to its vectors' settings closes it and loads another."""
+        return self._engine.folder(self._name).shard
+
+    @property
+    def space(self) -> Space | None:
+        return self._setup().space
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in PASSED:
+            raise AttributeError(f"a wrapped shard has no {name}. Try shard.unwrapped.{name}")
+        return lambda *arguments: self._engine.on_shard(self._name, name, *arguments)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def update_from_snapshot(self, snapshot_path: str, tmp_dir: str | None = None) -> None:
+        self._engine.on_shard(self._name, "update_from_snapshot", snapshot_path, tmp_dir)
+        self._context.forget()
+
+    def update(self, operation: Operation | qe.UpdateOperation) -> None:
+        if not isinstance(operation, Operation):
+            if self._setup().record is not None:
+                raise InputError(
+                    "qdrant_edge.UpdateOperation does not show its vectors, so they cannot be "
+                    "encoded. Use meanbit.adapters.qdrant.UpdateOperation, which has its methods"
+                )
+            self._engine.on_shard(self._name, "update", operation)
+            return
+        kind, given = operation.kind, operation.arguments
+        if kind == "upsert_points":
+            points = list(given["points"])
+            options = {
+                "update_filter": given.get("condition"),
+                "update_mode": given.get("update_mode"),
+            }
+            # As Python lists the vectors take eight times the memory, so a large update is split.
+            flow = writes.upsert if len(points) <= writes.CHUNK else writes.upload_points
+            self._run(flow, points=points, **options)
+        elif kind == "update_vectors":
+            updates = list(given["point_vectors"])
+            self._run(writes.update_vectors, points=updates, update_filter=given.get("condition"))
+        elif kind in ("delete_vectors", "delete_vectors_by_filter"):
+            selected = list(given["point_ids"]) if "point_ids" in given else given["filter"]
+            self._run(writes.delete_vectors, vectors=given["vector_names"], points=selected)
+        elif kind == "delete_vector_name":
+            self._run(admin.delete_vector_name, **given)
+        else:
+            self._engine.on_shard(self._name, "update", getattr(qe.UpdateOperation, kind)(**given))
+
+    def query(self, query: qe.QueryRequest) -> list[Any]:
+        return self._query(query, query.prefetches)
+
+    def query_batch(self, request: qe.QueryBatchRequest) -> list[list[Any]]:
+        return [self.query(each) for each in request.queries]
+
+    def search(self, search: qe.SearchRequest) -> list[Any]:
+        return self._query(search, [])
+
+    def scroll(self, scroll: qe.ScrollRequest) -> Any:
+        fields = ("offset", "limit", "filter", "with_payload", "order_by")
+        given = {name: getattr(scroll, name) for name in fields}
+        request = qe.ScrollRequest(**given, with_vector=self._visible(scroll.with_vector))
+        return self._engine.on_shard(self._name, "scroll", request)
+
+    def retrieve(self, point_ids: Any, with_payload: Any = None, with_vector: Any = None) -> Any:
+        request = point_ids, with_payload, self._visible(with_vector)
+        return self._engine.on_shard(self._name, "retrieve", *request)
+
+    def _query(self, request: Any, prefetches: list[qe.Prefetch]) -> list[Any]:
+        stage = stage_of(request, prefetches)
+        space = self.space
+        centred = space is not None and space.scores == "centred"
+        # Cosines become distances, and MMR returns the vector that it used, asked for or not.
+        euclid = space is not None and space.metric == "euclid"
+        changed = euclid or getattr(stage["query"], "mmr", None) is not None
+        reply = self._run(
+            reads.query_points,
+            query_filter=stage.pop("filter"),
+            search_params=stage.pop("params"),
+            offset=request.offset,
+            with_vector=self._visible(request.with_vector),
+            with_payload=request.with_payload,
+            convert=centred and changed,
+            **stage,
+        )
+        hits: list[Any] = reply.points
+        return hits
+
+    def _visible(self, with_vector: Any) -> Any:
+        """The shard's replies cannot be changed, so our vector is never asked for."""
+        if with_vector is True:
+            params = self._engine.folder(self._name).config().params
+            with_vector = [*schema.dense_vectors(params.vectors), *(params.sparse_vectors or ())]
+        return with_vector and [name for name in with_vector if not fingerprint_in(name)]
+
+    def _setup(self) -> Setup:
+        return run(self._engine, self._context.setup(self._name))
+
+    def _run(self, flow: Any, **arguments: Any) -> Any:
+        return run(self._engine, flow(self._context, self._name, arguments))
+
+
+def create_shard(
+    path: StrPath,
+    config: qe.EdgeConfig,
+    *,
+    space: Space | PendingSpace,
+    vector: str | None = None,
+    quantization: str = "binary",
+    monitor: "DriftMonitor | None" = None,
+) -> WrappedShard:
+    """`EdgeShard.create`, for a shard in a Space."""
+    wrapped = WrappedShard(path, Context(monitor))
+    settings = {
+        "vectors_config": {name: _settings(each) for name, each in config.vectors.items()},
+        "template": config,
+    }
+    wrapped._run(
+        admin.create_collection, space=space, vector=vector, quantization=quantization, **settings
+    )
+    return wrapped
+
+
+def _settings(params: qe.EdgeVectorParams) -> models.VectorParams:
+    """Fields that meanbit reads are translated. The others go back to the shard as they came."""
+    fields = {name: getattr(params, name) for name in models.VectorParams.model_fields}
+    fields["distance"] = models.Distance(from_edge(params.distance).capitalize())
+    return models.VectorParams.model_construct(**fields)

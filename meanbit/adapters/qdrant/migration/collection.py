@@ -1,0 +1,440 @@
+"""One vector of a Qdrant collection, as the store contract sees it."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from qdrant_client import models
+
+from meanbit.adapters.contract import (
+    Batch,
+    Collection,
+    Description,
+    Id,
+    InPlace,
+    Layout,
+    Rounding,
+    ScoreScale,
+    TunedByCandidates,
+)
+from meanbit.adapters.qdrant.migration import settings
+from meanbit.adapters.qdrant.migration.connection import Connection
+from meanbit.adapters.qdrant.migration.quantization import TRIAL_ROWS, best_quantization
+from meanbit.adapters.qdrant.stored import added_vector, companion, fence, fill, schema
+from meanbit.adapters.qdrant.stored.points import by_name, stored_matrix
+from meanbit.adapters.qdrant.stored.record import MAX_CANDIDATES, Entry, Record
+from meanbit.adapters.qdrant.stored.state import AddedVector, Context, record_of
+from meanbit.adapters.qdrant.wrapper import guard
+from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
+from meanbit.adapters.qdrant.wrapper.rewrite import rewrite_batch
+from meanbit.core.checks import Floats, check_count
+from meanbit.core.errors import CheckFailed, InputError, SpaceError
+from meanbit.core.space.space import Space
+
+_log = logging.getLogger("meanbit")
+_POINT = models.PointStruct(id=0, vector={})
+_QUERIES_PER_REQUEST = 32
+# A number takes about 21 bytes as JSON, and the server refuses a request over 32 MB.
+_VALUES_PER_REQUEST = 800_000
+_STALL_SECONDS = 1800
+
+
+class QdrantCollection(Collection, InPlace, TunedByCandidates):
+    def __init__(
+        self, connection: Connection, name: str, identity: str, vector: str | None
+    ) -> None:
+        self.connection, self.client = connection, connection.client
+        self.name, self.identity = name, identity
+        self.config = self.client.get_collection(identity).config
+        self.setup = connection.run(Context().setup(identity))
+        self._context = Context(local_mode=connection.is_local)
+        vectors = schema.users_vectors(self.config.params.vectors)
+        upgraded = self.setup.user_vector if self.setup.record else None
+        if upgraded is not None and vector not in (None, upgraded):
+            raise InputError(
+                f"{name!r} is upgraded on its vector {upgraded!r}, and a collection has one Space. "
+                "Leave `vector` out"
+            )
+        self.user_vector = schema.choose_vector(vectors, vector if upgraded is None else upgraded)
+        self.vector = self.user_vector or None
+        self.params = vectors[self.user_vector]
+        self.dim, self.metric = self.params.size, schema.METRICS[self.params.distance]
+        self._use(self.setup.active)
+        tolerance, noise = map(max, zip(*map(_rounding, vectors.values()), strict=True))
+        self.rounding = Rounding(tolerance, noise)
+        # A stream has no Space yet to stand beside.
+        self.in_place = None if self.setup.pending else self
+        if self.metric == "euclid":
+            self.scale = ScoreScale(lambda x: -(x**2), lambda x: math.sqrt(max(0.0, -x)))
+        if schema.datatype(self.params).startswith("turbo"):
+            self.lossy = f"{name!r} keeps its vectors as TurboQuant codes only."
+        self._sharded = self.config.params.sharding_method == models.ShardingMethod.CUSTOM
+        self._last_read: dict[Id, Any] | None = None
+        self._limits = schema.limits_of(self.config)
+        if self._limits.search_allow_exact is False or self._limits.require_tenant_filter:
+            raise InputError(
+                f"strict mode forbids counting or listing all of {name!r}. For the time being, "
+                "set search_allow_exact=True and require_tenant_filter=False"
+            )
+        values = self.dim + sum(each.size for each in vectors.values())
+        self.max_batch = min(
+            max(1, _VALUES_PER_REQUEST // values),
+            self._limits.max_query_limit or 1024,
+            self._limits.upsert_max_batchsize or 1024,
+        )
+
+    def _use(self, ours: AddedVector | None) -> None:
+        self.ours = ours
+        if ours is not None:
+            self.space = space = ours.space
+            self.tuning = self
+            self.layout = Layout(space.scores, space.codec or "none", None, "float32")
+
+    def carries(self, fingerprint: str) -> bool:
+        return any(ours.entry.fingerprint == fingerprint for ours in self.setup.written)
+
+    def remember(self) -> Any:
+        memory = self.params.memory
+        placement = {"memory": memory.value} if memory else {"on_disk": bool(self.params.on_disk)}
+        tuning = self.ours and self.ours.entry.model_dump(include={"candidates", "k"})
+        return {"placement": placement, "tuning": tuning}
+
+    def extend(self, space: Space) -> Collection:
+        schema.check_fits(space, self.params)
+        name, run = self.identity, self.connection.run
+        setup = run(Context().setup(name))
+        ours = next((each for each in setup.written if each.space == space), None)
+        if ours is None:
+            ours = AddedVector(entry_for(self, space), space, self.user_vector)
+            active = setup.active.entry if setup.active else None
+            run(companion.create(name, self.config.params.replication_factor))
+            run(companion.save_space(name, space))
+            record = Record(vector=self.user_vector, active=active, next=ours.entry)
+            run(companion.save_record(name, record))
+            run(added_vector.drop_other_vectors(name, [each.name for each in record.entries]))
+        run(added_vector.add_vector(name, ours))
+        return InPlaceView(self, space.fingerprint)
+
+    def count(self) -> int:
+        return int(self.client.count(self.identity, exact=True).count)
+
+    def list_ids(self, cursor: Any, limit: int) -> tuple[list[Id], Any]:
+        points, cursor = self.client.scroll(
+            self.identity,
+            limit=min(limit, self._limits.max_query_limit or limit),
+            offset=cursor,
+            with_payload=False,
+        )
+        return [point.id for point in points], cursor
+
+    def read(self, ids: Sequence[Id], *, check: bool = False) -> Batch:
+        points = self.client.retrieve(self.identity, list(ids), with_vectors=True)
+        if self._last_read is not None:
+            self._last_read |= _contents(ids, points)
+        return self._batch(points, check)
+
+    def scan(self, cursor: Any, limit: int, *, check: bool = False) -> tuple[Batch, Any]:
+        points, cursor = self.client.scroll(
+            self.identity, limit=min(limit, self.max_batch), offset=cursor, with_vectors=True
+        )
+        if self._sharded:
+            self._check_unique([point.id for point in points])
+        return self._batch(points, check), cursor
+
+    def _check_unique(self, ids: list[Any]) -> None:
+        """A listing shows one point for each id, so a copy would lack the others."""
+        listed = models.Filter(must=[models.HasIdCondition(has_id=ids)])
+        if ids and self.client.count(self.identity, listed, exact=True).count > len(ids):
+            raise InputError(
+                f"{self.name!r} has the same id under several shard keys, between {ids[0]} and "
+                f"{ids[-1]}. Give each point an id of its own first"
+            )
+
+    def _batch(self, points: list[models.Record], check: bool) -> Batch:
+        ids: list[Any] = [point.id for point in points]
+        originals, present = stored_matrix(points, self.user_vector, self.dim)
+        extras: list[dict[str, Any]] = []
+        others: list[dict[str, Floats]] = []
+        for point in points:
+            extras.append({"payload": point.payload or {}})
+            others.append({})
+            if point.shard_key is not None:
+                extras[-1]["shard key"] = point.shard_key
+            for name, vector in by_name(point.vector).items():
+                if isinstance(vector, models.SparseVector):
+                    extras[-1].setdefault("sparse", {})[name] = [vector.indices, vector.values]
+                elif name != self.user_vector:
+                    others[-1][name] = np.asarray(vector, np.float32)
+        stale = fill.stale(self.ours, points, originals, present) if check and self.ours else None
+        return Batch(ids, originals, present, extras, others, stale)
+
+    def describe(self) -> Description:
+        listed = settings.listed(self.client, self.identity, self.user_vector)
+        return replace(super().describe(), settings=listed, faults=self._faults(), details=self)
+
+    def adopt(self, source: Description) -> None:
+        if isinstance(own := source.details, QdrantCollection):
+            settings.copy(own.client, own.identity, self.client, self.identity, self.user_vector)
+
+    def _faults(self) -> list[str]:
+        if self.ours is None:
+            return []
+        try:
+            written = self.connection.run(Context().setup(self.identity)).written
+        except SpaceError as error:
+            return [str(error)]
+        if self.ours.name not in [each.name for each in written]:
+            return [f"{self.name!r} no longer has the vector {self.ours.name}"]
+        config = self.client.get_collection(self.identity).config
+        found = schema.dense_vectors(config.params.vectors)[self.ours.name]
+        wanted = schema.our_params(self.ours.space, self.ours.entry, self.params)
+        fields = ["size", "distance"]
+        # Local mode does not quantize, and floats may inherit the collection's quantization.
+        if wanted.quantization_config and not self.connection.is_local:
+            fields.append("quantization_config")
+        return [
+            f"{self.ours.name} has {field} {getattr(found, field)}, not {getattr(wanted, field)}"
+            for field in fields
+            if not _covers(getattr(found, field), getattr(wanted, field))
+        ]
+
+    def encode(self, batch: Batch) -> Any:
+        present = _present(batch)
+        columns = [(self.user_vector, batch.vectors, present)] + [
+            (ours.name, *ours.expected(batch.vectors, present)) for ours in self.setup.written
+        ]
+        rows = [(name, matrix.tolist(), held.tolist()) for name, matrix, held in columns]
+        points, keys = [], []
+        for row, point_id in enumerate(batch.ids):
+            extras = batch.extras[row] if batch.extras else {}
+            vectors = {name: values[row] for name, values, held in rows if held[row]}
+            for name, vector in (batch.others[row] if batch.others else {}).items():
+                vectors[name] = vector.tolist()
+            for name, (indices, values) in extras.get("sparse", {}).items():
+                vectors[name] = models.SparseVector(indices=indices, values=values)
+            fields = {"id": point_id, "vector": vectors, "payload": extras.get("payload") or {}}
+            points.append(_POINT.model_copy(update=fields))
+            keys.append(extras.get("shard key"))
+        return points, keys, batch.vectors[present]
+
+    def write(self, encoded: Any) -> None:
+        points, keys, originals = encoded
+        keyed = {point.id: (point, key) for point, key in zip(points, keys, strict=True)}
+        if self._last_read is not None:
+            new = [keyed.pop(each) for each in list(keyed) if self._last_read[each] is None]
+            self._upsert(new, update_mode=models.UpdateMode.INSERT_ONLY)
+        with self._unchanged(list(keyed)) as ids:
+            if self._sharded and ids:
+                # A point that changed its shard key would otherwise be in both shards.
+                self._delete([p for p in self._located(ids) if p.shard_key != keyed[p.id][1]])
+            self._upsert([keyed[each] for each in ids])
+        self._guard(originals)
+
+    def _guard(self, written: Floats) -> None:
+        self.connection.run(guard.after_write(self._context, self.identity, written))
+
+    def _upsert(self, keyed: list[tuple[Any, Any]], **options: Any) -> None:
+        for key, rows in fill.by_shard_key(key for _, key in keyed).items():
+            points = [keyed[row][0] for row in rows]
+            self.client.upsert(self.identity, points, shard_key_selector=key, **options)
+
+    def delete(self, ids: Sequence[Id]) -> None:
+        with self._unchanged(list(ids)) as gone:
+            if self._sharded and gone:
+                self._delete(self._located(gone))
+            elif gone:
+                self.client.delete(self.identity, gone)
+
+    @contextlib.contextmanager
+    def fenced(self) -> Iterator[None]:
+        """Meanwhile, a write or delete leaves out the points that changed after they were read."""
+        self._last_read = {}
+        try:
+            yield
+        finally:
+            self._last_read = None
+
+    @contextlib.contextmanager
+    def _unchanged(self, ids: list[Id]) -> Iterator[list[Id]]:
+        if self._last_read is None or not ids:
+            yield ids
+            return
+        edge = self.connection.edge
+        with edge.folder(self.identity).lock if edge else fence.raised(self.client, self.identity):
+            began = time.monotonic()
+            now = _contents(ids, self.client.retrieve(self.identity, ids, with_vectors=True))
+            if not edge and time.monotonic() - began > fence.HOLD_SECONDS / 4:
+                raise TimeoutError(f"{self.name!r} answers too slowly to hold its writers back")
+            yield [each for each in ids if now[each] == self._last_read[each]]
+
+    def _located(self, ids: Sequence[Id]) -> list[models.Record]:
+        return list(self.client.retrieve(self.identity, list(ids), with_payload=False))
+
+    def _delete(self, points: list[models.Record]) -> None:
+        for key, rows in fill.by_shard_key(point.shard_key for point in points).items():
+            ids = [points[row].id for row in rows]
+            self.client.delete(self.identity, ids, shard_key_selector=key)
+
+    def flush(self, *, index: bool = False) -> None:
+        if edge := self.connection.edge:
+            if index:
+                edge.on_shard(self.identity, "optimize")
+            edge.on_shard(self.identity, "flush")
+        elif index:
+            self._await_index()
+
+    def _await_index(self) -> None:
+        most, since = -1, time.monotonic()
+        while True:
+            info = self.client.get_collection(self.identity)
+            graphs = len(schema.dense_vectors(info.config.params.vectors))
+            indexed = info.indexed_vectors_count or 0
+            if info.status == models.CollectionStatus.RED:
+                raise CheckFailed(f"Qdrant cannot optimise {self.name!r}: {info.optimizer_status}")
+            # Under constant writes a collection may never turn green.
+            if info.status == "green" or indexed >= (graphs - 0.05) * (info.points_count or 0):
+                return
+            if info.status == models.CollectionStatus.GREY:
+                nudge = models.OptimizersConfigDiff()
+                self.client.update_collection(self.identity, optimizers_config=nudge)
+            if indexed > most:
+                most, since = indexed, time.monotonic()
+            elif time.monotonic() - since > _STALL_SECONDS:
+                _log.warning("Qdrant is still optimising %r; searches may be slow", self.name)
+                return
+            time.sleep(0.5)
+
+    def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
+        ours = self.ours and replace(self.ours, entry=self._entry())
+        if ours and candidates is not None:
+            ours = replace(ours, entry=_tuned(ours.entry, candidates, k))
+        step = min(_QUERIES_PER_REQUEST, self._limits.search_max_batchsize or _QUERIES_PER_REQUEST)
+        blank = models.QueryRequest(using=self.user_vector, limit=k, with_payload=False)
+        found: list[list[Id]] = []
+        for start in range(0, len(queries), step):
+            asked = map(nearest, queries[start : start + step].tolist())
+            requests = [blank.model_copy(update={"query": each}) for each in asked]
+            if ours is not None:
+                requests, _ = self.connection.run(
+                    rewrite_batch(self._context, self.setup, ours, requests)
+                )
+            replies = self.client.query_batch_points(self.identity, requests)
+            found += [[hit.id for hit in reply.points] for reply in replies]
+        return found
+
+    def candidates(self, k: int) -> int | None:
+        return self._entry().candidates_for(k) if self.ours else None
+
+    def set_candidates(self, candidates: int, k: int) -> None:
+        assert self.ours is not None
+        tuned = replace(self.ours, entry=_tuned(self._entry(), candidates, k))
+        entry = self.connection.run(guard.calibrated(self._context, self.setup, tuned))
+        record = self._record()
+        slot = "active" if record.active and record.active.name == entry.name else "next"
+        self._save(record.changed(**{slot: entry}))
+
+    def _record(self) -> Record:
+        record = record_of(self.identity, self.client.get_collection(self.identity))
+        if record is None:
+            raise SpaceError(f"{self.name!r} is no longer upgraded. Run the command again")
+        return record
+
+    def _entry(self) -> Entry:
+        for entry in self._record().entries:
+            if self.ours and entry.name == self.ours.name:
+                return entry
+        raise SpaceError(f"the Space of {self.name!r} has changed. Run the command again")
+
+    def _save(self, record: Record) -> None:
+        self.connection.run(companion.save_record(self.identity, record))
+
+
+class InPlaceView(QdrantCollection):
+    """A view of a collection that is migrated in place. It writes only one vector of ours."""
+
+    ours: AddedVector
+
+    def __init__(self, source: QdrantCollection, fingerprint: str) -> None:
+        super().__init__(source.connection, source.name, source.identity, source.user_vector)
+        self._use(next(o for o in self.setup.written if o.entry.fingerprint == fingerprint))
+
+    def encode(self, batch: Batch) -> Any:
+        keys = [extras.get("shard key") for extras in batch.extras or [{}] * len(batch)]
+        encoded, wanted = self.ours.expected(batch.vectors, _present(batch))
+        return batch.ids, keys, encoded, wanted, batch.vectors[wanted]
+
+    def write(self, encoded: Any) -> None:
+        self.connection.run(fill.put(self.identity, self.ours, *encoded[:-1]))
+        self._guard(encoded[-1])
+
+    def flush(self, *, index: bool = False) -> None:
+        super().flush(index=index)
+        record = self._record()
+        # Replies that would change, or an older Space that serves, wait for the cut-over.
+        if index and record.active is None and self.ours.entry.scores == "original":
+            self._save(record.changed(active=self._entry(), next=None))
+
+
+def entry_for(source: QdrantCollection, space: Space) -> Entry:
+    """With TurboQuant if the server has it and it measures better on these vectors."""
+    if space.codec is None or source.connection.is_local or source.count() < TRIAL_ROWS:
+        return Entry.of(space)
+    if source.connection.run(schema.version_fault(schema.TURBO)):
+        return Entry.of(space)
+    drawn: dict[Any, Any] = {}
+    request = models.QueryRequest(
+        query=models.SampleQuery(sample=models.Sample.RANDOM),
+        limit=source.max_batch,
+        with_vector=[source.user_vector],
+    )
+    for _ in range(-(-TRIAL_ROWS // source.max_batch)):
+        (reply,) = source.client.query_batch_points(source.identity, [request])
+        rows, _present = stored_matrix(reply.points, source.user_vector, source.dim)
+        drawn |= {hit.id: row for hit, row in zip(reply.points, rows, strict=True) if row.any()}
+    return Entry.of(space, best_quantization(space, list(drawn.values())) if drawn else "binary")
+
+
+def _rounding(params: models.VectorParams) -> tuple[float, float]:
+    """The `tolerance` and `noise` of a vector that is read and then written again."""
+    datatype = schema.datatype(params)
+    if datatype.startswith("turbo"):
+        return 2e-6, 1e-6
+    if params.distance != models.Distance.COSINE:
+        return 0.0, 0.0
+    # Every write is normalised again, which can move float16 by one step.
+    return (1e-3, 6e-8) if datatype == "float16" else (2e-6, 0.0)
+
+
+def _contents(ids: Sequence[Id], points: list[Any]) -> dict[Id, Any]:
+    """What each point's owner wrote, or None if there is no such point."""
+    found = {point.id: (point.payload, by_name(point.vector), point.shard_key) for point in points}
+    return dict.fromkeys(ids) | found
+
+
+def _present(batch: Batch) -> Any:
+    return np.ones(len(batch), dtype=bool) if batch.present is None else batch.present
+
+
+def _tuned(entry: Entry, candidates: int, k: int) -> Entry:
+    counts = {"candidates": candidates, "k": k}
+    return entry.model_copy(
+        update={name: check_count(name, n, 1, MAX_CANDIDATES) for name, n in counts.items()}
+    )
+
+
+def _covers(found: Any, wanted: Any) -> bool:
+    """Whether `found` has what `wanted` sets, other than where it is kept. Defaults go unsaid."""
+    if not hasattr(wanted, "model_fields_set"):
+        return bool(found == wanted)
+    fields = wanted.model_fields_set - {"always_ram"}
+    return type(found) is type(wanted) and all(
+        _covers(getattr(found, each) or _UNSAID.get(each), getattr(wanted, each)) for each in fields
+    )
+
+
+_UNSAID = {"encoding": models.BinaryQuantizationEncoding.ONE_BIT}

@@ -1,0 +1,112 @@
+"""Cut-over and rollback: by aliases for a copy, and by the record for a migration in place."""
+
+from typing import Any
+
+from qdrant_client import models
+
+from meanbit.adapters.contract import Move
+from meanbit.adapters.qdrant.flow import Flow, call
+from meanbit.adapters.qdrant.stored import added_vector, companion
+from meanbit.adapters.qdrant.stored.record import Entry, Record
+from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, record_of
+from meanbit.core.errors import InputError, SpaceError
+
+_FOLLOWS = f"Wrapped clients follow within {REFRESH_SECONDS:g} seconds."
+
+
+def aliases_to_move(move: Move) -> Flow[list[str]]:
+    """Every alias of the source moves, or its writers would be split between two collections."""
+    aliases = yield from _aliases()
+    moved = [alias for alias, owner in aliases.items() if owner in (move.source, move.target)]
+    new = move.alias or (None if moved else f"{move.name}-live")
+    if new is None or new in moved:
+        return moved
+    if new in aliases or (yield call("collection_exists", new)):
+        raise InputError(
+            f"the name {new!r} is taken, and an alias cannot replace a collection. Give a free "
+            f"one as `alias`, such as {new + '-live'!r}, and make applications use it"
+        )
+    return [new, *moved]
+
+
+def to_target(move: Move) -> Flow[list[str]]:
+    moved = yield from aliases_to_move(move)
+    yield from _point(moved, move.target)
+    told = [f"The alias {alias!r} now means {move.target!r}." for alias in moved]
+    if move.name == move.source:
+        told.append(
+            f"An alias cannot take the name of the collection {move.source!r}, which stays as it "
+            f"is. Make applications use {moved[0]!r}."
+        )
+    return told
+
+
+def to_source(move: Move) -> Flow[list[str]]:
+    moved = [alias for alias, owner in (yield from _aliases()).items() if owner == move.target]
+    yield from _point(moved, move.source)
+    return [f"The alias {alias!r} now means {move.source!r}." for alias in moved]
+
+
+def serve(move: Move) -> Flow[list[str]]:
+    name = move.target
+    record = yield from _record(name)
+    entry = _find(record, move.fingerprint)
+    if record is None or entry is None:
+        raise SpaceError(f"{name!r} does not have this migration's vector. Run migrate again")
+    yield from companion.save_record(name, Record(vector=record.vector, active=entry))
+    yield from added_vector.drop_other_vectors(name, [entry.name])
+    if record.active is not None and record.active is not entry:
+        yield from companion.delete_space(name, record.active.fingerprint)
+    yield from added_vector.place(name, record.vector)
+    return [f"{name!r} is searched by our vector, and its original vector is on disk.", _FOLLOWS]
+
+
+def withdraw(move: Move) -> Flow[list[str]]:
+    """For a refit, the older vector has been filled again by now."""
+    name, memo, older = move.target, move.memo or {}, None
+    record = yield from _record(name)
+    if record is not None:
+        leaving = _find(record, move.fingerprint)
+        older = next((entry for entry in record.entries if entry is not leaving), None)
+        older = older and older.model_copy(update=memo.get("tuning") or {})
+        # The record names the vector until that is gone, so wrappers never find it unexplained.
+        both = Record(vector=record.vector, active=older, next=leaving)
+        yield from companion.save_record(name, both)
+        yield from added_vector.drop_other_vectors(name, [older.name] if older else [])
+        yield from companion.save_record(name, both.changed(next=None) if older else None)
+    yield from companion.delete_space(name, move.fingerprint)
+    if memo.get("placement"):
+        yield from added_vector.place(name, move.vector or "", memo["placement"])
+    if older is None:
+        return [f"{name!r} is a plain collection again, with every write since.", _FOLLOWS]
+    return [
+        f"{name!r} is back in its earlier Space, with every write since. To make it plain, call "
+        f"meanbit.adapters.qdrant.downgrade(client, {name!r}).",
+        _FOLLOWS,
+    ]
+
+
+def _record(name: str) -> Flow[Record | None]:
+    return record_of(name, (yield call("get_collection", name)))
+
+
+def _find(record: Record | None, fingerprint: str) -> Entry | None:
+    entries = record.entries if record else []
+    return next((entry for entry in entries if entry.fingerprint == fingerprint), None)
+
+
+def _aliases() -> Flow[dict[str, str]]:
+    listed = yield "get_aliases", {}
+    return {each.alias_name: each.collection_name for each in listed.aliases}
+
+
+def _point(aliases: list[str], collection: str) -> Flow[None]:
+    # Creating an alias that exists repoints it, so no name is ever unbound.
+    changes: list[Any] = [
+        models.CreateAliasOperation(
+            create_alias=models.CreateAlias(collection_name=collection, alias_name=alias)
+        )
+        for alias in aliases
+    ]
+    if changes:
+        yield "update_collection_aliases", {"change_aliases_operations": changes}

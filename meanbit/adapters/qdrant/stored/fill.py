@@ -1,0 +1,162 @@
+"""Computing our vector from the originals that a collection already holds."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from qdrant_client import models
+
+from meanbit.adapters.qdrant.flow import Flow, call
+from meanbit.adapters.qdrant.stored.points import stored_matrix
+from meanbit.adapters.qdrant.stored.state import AddedVector, Setup
+from meanbit.core.arrays.exact import lengths
+from meanbit.core.checks import Floats
+from meanbit.core.errors import CheckFailed
+from meanbit.core.space.transform import needs_direction
+
+PAGE = 256
+_FLOAT16_STEP = float(np.finfo(np.float16).eps)
+# Shares of a vector's length: float32 arithmetic, and originals that the collection rounds itself.
+_NOISE = 1e-6
+_NOISE_IF_ROUNDED = 2e-3
+_MAX_ROUNDS = 20
+
+
+def stale(ours: AddedVector, points: Sequence[Any], originals: Floats, present: Any) -> Any:
+    """Which points hold something other than what the Space gives for their original."""
+    encoded, wanted = ours.expected(originals, present)
+    stored, held = stored_matrix(points, ours.name, ours.space.width)
+    space, noise = ours.space, _NOISE_IF_ROUNDED if ours.rounded else _NOISE
+    floor = noise * (1 + lengths(encoded))
+    if needs_direction(space.metric, space.scores):
+        # Centring magnifies the rounding of unit vectors.
+        floor += _NOISE / max(space.spread**0.5, _NOISE)
+    close = np.abs(stored - encoded) <= _FLOAT16_STEP * np.abs(encoded) + floor
+    return (held != wanted) | (wanted & ~close.all(axis=1))
+
+
+def by_shard_key(keys: Iterable[Any]) -> dict[Any, list[int]]:
+    """Row numbers by shard key: a write to a custom-sharded collection must name its shard."""
+    groups = defaultdict(list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    return groups
+
+
+def put(
+    name: str,
+    ours: AddedVector,
+    ids: Sequence[Any],
+    keys: Sequence[Any],
+    encoded: Floats,
+    wanted: Any,
+) -> Flow[None]:
+    """Set our vector where it is wanted and remove it elsewhere. Points may have been deleted."""
+    for key, rows in by_shard_key(keys).items():
+        while rows:
+            try:
+                yield from _put(name, ours, ids, key, rows, encoded, wanted)
+                break
+            except Exception:
+                listed = [ids[row] for row in rows]
+                found = yield call("retrieve", name, ids=listed, with_payload=False)
+                alive = {point.id for point in found}
+                if len(alive) == len(rows):
+                    raise
+                rows = [row for row in rows if ids[row] in alive]
+
+
+def _put(
+    name: str, ours: AddedVector, ids: Any, key: Any, rows: list[int], encoded: Floats, wanted: Any
+) -> Flow[None]:
+    points = [
+        models.PointVectors.model_construct(id=ids[row], vector={ours.name: encoded[row].tolist()})
+        for row in rows
+        if wanted[row]
+    ]
+    if points:
+        yield call("update_vectors", name, points=points, shard_key_selector=key)
+    if bare := [ids[row] for row in rows if not wanted[row]]:
+        yield call("delete_vectors", name, vectors=[ours.name], points=bare, shard_key_selector=key)
+
+
+def drop_outdated(setup: Setup, method: str, sent: dict[str, Any]) -> Flow[None]:
+    """After a write: remove our vector where the user's was updated without it."""
+    updates = [
+        (each.update_vectors.points, each.update_vectors.shard_key)
+        for each in sent.get("update_operations", ())
+        if isinstance(each, models.UpdateVectorsOperation)
+    ]
+    if method == "update_vectors":
+        updates.append((sent["points"], sent.get("shard_key_selector")))
+    for ours, (points, shard_key) in itertools.product(setup.written, updates):
+        ids = [p.id for p in points if ours.user_vector in p.vector and ours.name not in p.vector]
+        if ids:
+            only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
+            removal = {"vectors": [ours.name], "points": only, "shard_key_selector": shard_key}
+            yield call("delete_vectors", setup.name, **removal)
+
+
+def walk(
+    name: str,
+    vectors: list[str],
+    visit: Callable[[list[Any]], Flow[Any]],
+    only: models.Filter | None = None,
+) -> Flow[None]:
+    """Visit the points a page at a time, until they end or `visit` returns true."""
+    cursor = None
+    while True:
+        points, cursor = yield call(
+            "scroll",
+            name,
+            scroll_filter=only,
+            limit=PAGE,
+            offset=cursor,
+            with_payload=False,
+            with_vectors=vectors,
+        )
+        if (yield from visit(points)) or cursor is None:
+            return
+
+
+def fill(
+    name: str,
+    ours: AddedVector,
+    only: models.Filter | None = None,
+    then: Callable[[Floats], Flow[None]] | None = None,
+) -> Flow[int]:
+    """Put our vector right on the points that match, and return how many needed it.
+
+    `then` is given the user's vectors of each group that was encoded.
+    """
+    vectors = [ours.user_vector, ours.name]
+    mended = set()
+
+    def mend(points: list[Any]) -> Flow[None]:
+        for _ in range(_MAX_ROUNDS):
+            originals, present = stored_matrix(points, ours.user_vector, ours.space.dim)
+            rows = np.flatnonzero(stale(ours, points, originals, present))
+            if not len(rows):
+                return
+            ids, keys = [points[row].id for row in rows], [points[row].shard_key for row in rows]
+            encoded, wanted = ours.expected(originals[rows], present[rows])
+            yield from put(name, ours, ids, keys, encoded, wanted)
+            if then is not None:
+                yield from then(originals[rows[wanted]])
+            mended.update(ids)
+            # A live write may have landed between our read and our write.
+            points = yield call("retrieve", name, ids=ids, with_payload=False, with_vectors=vectors)
+        raise CheckFailed(f"points of {name!r} change faster than they can be encoded. Try again")
+
+    count = 0
+
+    def visit(points: list[Any]) -> Flow[None]:
+        nonlocal count
+        yield from mend(points)
+        count += len(mended)
+        mended.clear()
+
+    yield from walk(name, vectors, visit, only)
+    return count

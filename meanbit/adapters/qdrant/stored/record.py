@@ -1,0 +1,109 @@
+"""What meanbit keeps under one key of a collection's metadata."""
+
+import base64
+import re
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from meanbit.core.errors import SpaceError
+from meanbit.core.space.space import Space
+
+KEY = "meanbit"
+VERSION = 1
+UNTUNED_CANDIDATES = 400
+_UNTUNED_FOR_FLOATS = 128
+MAX_CANDIDATES = 100_000
+Quantization: TypeAlias = Literal["binary", "turbo", "none"]
+
+_OUR_NAME = re.compile(r"meanbit-([0-9a-f]{32})")
+
+
+def fingerprint_in(vector_name: str) -> str | None:
+    """The fingerprint that a vector's name carries, if the vector is one of ours."""
+    found = _OUR_NAME.fullmatch(vector_name)
+    return found[1] if found else None
+
+
+def broken(collection: str, cause: str) -> SpaceError:
+    return SpaceError(
+        f"collection {collection!r} cannot be searched or written: {cause}. Its original vectors "
+        f"are intact. Run meanbit.adapters.qdrant.rebuild(client, {collection!r})"
+    )
+
+
+class Entry(BaseModel):
+    """One vector of ours."""
+
+    model_config = ConfigDict(frozen=True)
+
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    mean: Annotated[str, Field(max_length=65_536)]
+    scores: Literal["original", "centred"]
+    quantization: Quantization
+    candidates: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = UNTUNED_CANDIDATES
+    """How many candidates a search for `k` hits rescores, or walks the graph with."""
+    k: Annotated[int, Field(ge=1, le=MAX_CANDIDATES)] = 10
+    rows: Annotated[int, Field(ge=1)] | None = None
+    """How many points `candidates` was tuned for."""
+    foreseen_misses: Annotated[float, Field(ge=0, le=1)] | None = None
+    """What the guard's probes missed when `candidates` was chosen."""
+    raised: Literal[True] | None = None
+    """Whether new rows have since needed more."""
+
+    @classmethod
+    def of(cls, space: Space, quantization: Quantization = "binary") -> Self:
+        return cls(
+            fingerprint=space.fingerprint,
+            mean=base64.b64encode(space.mean.astype("<f4").tobytes()).decode(),
+            scores=space.scores,
+            quantization="none" if space.codec is None else quantization,
+            candidates=_UNTUNED_FOR_FLOATS if space.codec is None else UNTUNED_CANDIDATES,
+        )
+
+    @property
+    def name(self) -> str:
+        return f"meanbit-{self.fingerprint}"
+
+    def candidates_for(self, k: int) -> int:
+        """Fewer hits keep the whole pool, since recall per candidate falls with k."""
+        return max(k, self.candidates, min(-(-self.candidates * k // self.k), MAX_CANDIDATES))
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    vector: Annotated[str, Field(max_length=200)]
+    """The name of the user's vector."""
+    active: Entry | None = None
+    """Written and searched."""
+    next: Entry | None = None
+    """Written, but not yet searched."""
+    pending: Annotated[str, Field(max_length=65_536)] | None = None
+    """A PendingSpace, until it is frozen."""
+    stream: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
+    """Tells this stream's claim to freeze from that of an earlier collection of the same name."""
+
+    @classmethod
+    def parse(cls, collection: str, stored: Any) -> Self:
+        version = stored.get("version") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise SpaceError(
+                f"collection {collection!r} has format version {version}, and this meanbit "
+                f"reads {VERSION}. Upgrade meanbit"
+            )
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            raise broken(collection, f"its {KEY!r} metadata is damaged") from error
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entry in (self.active, self.next) if entry is not None]
+
+    def changed(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(exclude_none=True)

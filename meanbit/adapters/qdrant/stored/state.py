@@ -1,0 +1,249 @@
+"""A collection as a wrapper knows it, and the cache that keeps that knowledge current."""
+
+import copy
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from qdrant_client import models
+
+from meanbit.adapters.qdrant.failures import is_transient
+from meanbit.adapters.qdrant.flow import Flow, T, call
+from meanbit.adapters.qdrant.stored import companion, fence, schema
+from meanbit.adapters.qdrant.stored.record import (
+    KEY,
+    MAX_CANDIDATES,
+    Entry,
+    Record,
+    broken,
+    fingerprint_in,
+)
+from meanbit.core.arrays.exact import lengths
+from meanbit.core.checks import Floats, refuses_zero
+from meanbit.core.errors import InputError
+from meanbit.core.recall.guard import KeepingWatch
+from meanbit.core.space.pending import PendingSpace
+from meanbit.core.space.space import Space
+
+if TYPE_CHECKING:
+    from meanbit.core.analysis.drift import DriftMonitor
+
+REFRESH_SECONDS = 5.0
+_CENTRAL = 0.8
+_MAX_CACHED = 10_000
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class AddedVector:
+    """One vector of ours, ready to use."""
+
+    entry: Entry
+    space: Space
+    user_vector: str
+    """The name of the user's vector that it is made from."""
+    rounded: bool = False
+    """Whether the collection keeps the user's vector in less than float32."""
+
+    @cached_property
+    def name(self) -> str:
+        return self.entry.name
+
+    @cached_property
+    def lacking(self) -> models.Filter:
+        """Points that have the user's vector and not this one."""
+        without = models.Filter(must_not=[models.HasVectorCondition(has_vector=self.name)])
+        # Qdrant tests every point. Nested, the rare condition goes first and spares the other.
+        return models.Filter(must=[without, models.HasVectorCondition(has_vector=self.user_vector)])
+
+    def encode(self, vectors: Floats) -> Floats:
+        """Scaled to a typical length of 1, which centred vectors have already, to suit float16."""
+        scaled: Floats = self.space.documents(vectors) / np.float32(
+            self.space.transform.geometry.radius
+        )
+        return scaled
+
+    def expected(self, originals: Floats, present: Any = True) -> tuple[Floats, Any]:
+        """Our vectors, and which rows get one. A search finds the others by the user's vector."""
+        if refuses_zero(self.space.scores):
+            wanted = present & originals.any(axis=1)
+        else:
+            wanted = present & ~(
+                self.space.transform.outliers(originals) | self._is_central(originals)
+            )
+        encoded = np.zeros((len(originals), self.space.width), np.float32)
+        if wanted.any():
+            encoded[wanted] = self.encode(originals[wanted])
+        return encoded, wanted & (np.abs(encoded).max(axis=1) < _FLOAT16_MAX)
+
+    def _is_central(self, originals: Floats) -> Any:
+        """Under Euclid a row near the mean is near every query, and its signs do not show that."""
+        transform = self.space.transform
+        if transform.metric != "euclid" or transform.shell or not transform.reach:
+            return False
+        typical = transform.spread**0.5
+        return lengths(originals - transform.mean)[:, 0] < typical * min(
+            _CENTRAL, typical / transform.reach
+        )
+
+    @cached_property
+    def ranks(self) -> bool:
+        """Whether our codes are of use. If not, searches go by floats."""
+        return self.entry.candidates < MAX_CANDIDATES and not self.space.shortlist_share
+
+
+@dataclass(frozen=True)
+class Setup:
+    """With no `record`, a plain collection."""
+
+    name: str
+    record: Record | None = None
+    active: AddedVector | None = None
+    written: tuple[AddedVector, ...] = ()
+    pending: PendingSpace | None = None
+    limits: models.StrictModeConfigOutput = field(default_factory=models.StrictModeConfigOutput)
+    most_scanned: int = 0
+    """Qdrant scores this many points that match a filter one by one. Past it, it walks a graph."""
+    may_have_strays: bool = True
+
+    @property
+    def space(self) -> Space | None:
+        return self.active.space if self.active else None
+
+    @property
+    def user_vector(self) -> str:
+        return self.record.vector if self.record else ""
+
+
+def record_of(name: str, info: models.CollectionInfo) -> Record | None:
+    """The collection's record, once it is known to describe the collection's vectors."""
+    vectors = schema.dense_vectors(info.config.params.vectors)
+    stored = (info.config.metadata or {}).get(KEY)
+    if stored is None:
+        if any(fingerprint_in(each) for each in vectors):
+            raise broken(name, f"it has a vector of meanbit's but no {KEY!r} metadata")
+        return None
+    record = Record.parse(name, stored)
+    if record.vector not in vectors or (record.active and record.active.name not in vectors):
+        raise broken(name, "its metadata describes vectors that it does not have")
+    if record.next and record.next.name not in vectors:
+        # The record is written before a vector is added, and after one is removed.
+        return record.changed(next=None)
+    return record
+
+
+def has_strays(name: str, ours: AddedVector, consistency: Any = None) -> Flow[bool]:
+    """Qdrant's quick, inexact counts cannot tell: a deleted point hides a stray from them."""
+    look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
+    return bool((yield call("scroll", name, limit=1, **look))[0])
+
+
+@dataclass
+class Context:
+    """What the flows of one wrapper share."""
+
+    monitor: "DriftMonitor | None" = None
+    cloud_inference: bool = False
+    unwrapped_writers: bool = True
+    refresh: float = REFRESH_SECONDS
+    local_mode: bool = False
+    wrote_strays: bool = False
+    sole_user: bool = False
+    """Whether no other process can have the collection open, as with an edge shard."""
+    next_freeze_attempt: dict[str, int] = field(default_factory=dict)
+    watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
+    _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
+    _fences: dict[str, fence.Sighting] = field(default_factory=dict)
+    _spaces: WeakValueDictionary[str, Space] = field(default_factory=WeakValueDictionary)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the options, and reads all else afresh."""
+        options = self.cloud_inference, self.unwrapped_writers, self.refresh, self.local_mode
+        return Context, (self.monitor, *options)
+
+    def __deepcopy__(self, memo: Any) -> "Context":
+        """It reports to the same monitor."""
+        return copy.copy(self)
+
+    def forget(self) -> None:
+        """Any name may be an alias of the collection that changed, so all are read again."""
+        self._setups = {name: (0.0, setup) for name, (_, setup) in list(self._setups.items())}
+
+    def setup(self, name: str, *, fresh: bool = False) -> Flow[Setup]:
+        expiry, setup = self._setups.get(name, (0.0, None))
+        now = time.monotonic()
+        if setup is None or fresh or now >= expiry:
+            setup = yield from self._load(name)
+            if len(self._setups) >= _MAX_CACHED:
+                self._setups, self._fences = {}, {}
+            self._setups[name] = (now + self.refresh, setup)
+        return setup
+
+    def attempt(
+        self, name: str, job: Callable[[Setup], Flow[T]], *, fresh: bool = False
+    ) -> Flow[T]:
+        """Run `job`, and once more if it failed because the collection's Space had changed."""
+        setup = yield from self.setup(name, fresh=fresh)
+        try:
+            return (yield from job(setup))
+        except Exception as error:
+            if is_transient(error):
+                raise
+            current = yield from self.setup(name, fresh=True)
+            if current.record == setup.record:
+                raise
+        return (yield from job(current))
+
+    def write(self, name: str, job: Callable[[Setup], Flow[T]], *, fresh: bool = False) -> Flow[T]:
+        """`attempt`, for a job that writes."""
+        yield from self.setup(name, fresh=fresh)
+        return (yield from self.past_merges(name, lambda: self.attempt(name, job)))
+
+    def past_merges(self, name: str, write: Callable[[], Flow[T]]) -> Flow[T]:
+        return write() if self.sole_user else fence.respecting(self._fences, name, write)
+
+    def _load(self, name: str) -> Flow[Setup]:
+        asked = time.monotonic()
+        info = yield call("get_collection", name)
+        self._fences[name] = fence.Sighting.of(info, asked)
+        record = record_of(name, info)
+        if record is None:
+            return Setup(name)
+        vectors = schema.dense_vectors(info.config.params.vectors)
+        written = []
+        for entry in record.entries:
+            space = self._spaces.get(entry.fingerprint)
+            if space is None:
+                owner = yield from companion.real_name(name)
+                space = yield from companion.load_space(owner, entry.fingerprint)
+                self._spaces[entry.fingerprint] = space
+            expected = Entry.of(space)
+            if (entry.mean, entry.scores) != (expected.mean, expected.scores):
+                raise broken(name, "its metadata and its Space disagree")
+            try:
+                schema.check_fits(space, vectors[record.vector])
+            except InputError as error:
+                raise broken(name, "its Space is for other vectors") from error
+            rounded = schema.datatype(vectors[record.vector]) != "float32"
+            written.append(AddedVector(entry, space, record.vector, rounded))
+        active, limits = written[0] if record.active else None, schema.limits_of(info.config)
+        may_have_strays = True
+        # Even wrapped writers leave our vector out where it cannot stand for a point.
+        if active and not (self.unwrapped_writers or limits.require_tenant_filter):
+            may_have_strays = active.entry.scores == "original" and (
+                yield from has_strays(name, active)
+            )
+        return Setup(
+            name,
+            record,
+            active,
+            tuple(written),
+            PendingSpace.from_json(record.pending) if record.pending else None,
+            limits,
+            schema.most_scanned(info.config, record.vector),
+            may_have_strays,
+        )

@@ -1,0 +1,235 @@
+"""Writes through the wrapper. Each function is the flow of the client method of its name."""
+
+import itertools
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from qdrant_client import models
+
+from meanbit.adapters.qdrant.flow import Flow, call
+from meanbit.adapters.qdrant.stored import fill
+from meanbit.adapters.qdrant.stored import points as shapes
+from meanbit.adapters.qdrant.stored.schema import as_model
+from meanbit.adapters.qdrant.stored.state import Context, Setup
+from meanbit.adapters.qdrant.wrapper import admin, guard
+from meanbit.adapters.qdrant.wrapper.stream import freeze_if_ready
+from meanbit.core.checks import Floats
+from meanbit.core.errors import InputError
+
+Arguments = dict[str, Any]
+CHUNK = 2048
+# A parallel upload starts its processes again for each chunk.
+_PARALLEL_CHUNK = 32_768
+
+
+@dataclass
+class _Attempt:
+    """One try at a write, and the user's vectors that it has carried."""
+
+    context: Context
+    setup: Setup
+    carried: list[Floats] = field(default_factory=list)
+
+    def attach(self, structs: Sequence[Any], first: int = 0) -> Flow[Iterator[dict[str, Any]]]:
+        return shapes.attach(self.context, self.setup, structs, first, self.carried)
+
+
+def upsert(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        return {"points": (yield from _upserted(attempt, arguments["points"]))}
+
+    return _write(context, "upsert", name, arguments, rewrite)
+
+
+def update_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        points = yield from _listed(attempt, models.PointVectors, arguments["points"])
+        return {"points": list(points)}
+
+    # Unlike an upsert, this would leave a vector of ours that we have not heard of in place.
+    return _write(context, "update_vectors", name, arguments, rewrite, fresh=True)
+
+
+def delete_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        yield from ()
+        return {"vectors": _with_ours(attempt.setup, arguments["vectors"])}
+
+    return _write(context, "delete_vectors", name, arguments, rewrite, fresh=True)
+
+
+def batch_update_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    operations = list(arguments["update_operations"])
+
+    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
+        rewritten = []
+        for operation in operations:
+            rewritten.append((yield from _operation(attempt, operation)))
+        return {"update_operations": rewritten}
+
+    arguments = {**arguments, "update_operations": operations}
+    return _write(context, "batch_update_points", name, arguments, rewrite, fresh=True)
+
+
+def upload_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    setup = yield from context.setup(name, fresh=True)
+    options = dict(arguments)
+    points = options.pop("points")
+    if isinstance(points, Sequence) and len(points) > CHUNK:
+        _check_all(setup, (as_model(models.PointStruct, point).vector for point in points))
+    yield from _upload(context, name, points, options)
+
+
+def upload_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    setup = yield from context.setup(name, fresh=True)
+    is_plain = not (setup.written or setup.pending)
+    if is_plain and arguments.get("ids") is None:
+        # New ids are nothing that a merge could overwrite.
+        return (yield call("upload_collection", name, **arguments))
+    if is_plain and not any(isinstance(each, Iterator) for each in arguments.values()):
+        return (yield from admin.past_merges("upload_collection")(context, name, arguments))
+    options = dict(arguments)
+    vectors, ids, payloads = (options.pop(key, None) for key in ("vectors", "ids", "payload"))
+    columns = list(vectors.values()) if isinstance(vectors, dict) else [vectors]
+    lengths = {len(each) for each in (*columns, ids, payloads) if isinstance(each, Sized)}
+    if len(lengths) > 1:
+        raise InputError(f"vectors, ids and payload have lengths {sorted(lengths)}. Give one each")
+    if all(isinstance(each, Sequence | np.ndarray) for each in columns):
+        _check_all(setup, _rows(vectors))
+    ids = (str(uuid.uuid4()) for _ in itertools.count()) if ids is None else ids
+    payloads = itertools.repeat(None) if payloads is None else payloads
+    rows = map(shapes.as_lists, _rows(vectors)) if is_plain else _rows(vectors)
+    points = _as_points(rows, iter(ids), iter(payloads))
+    yield from _upload(context, name, points, options)
+
+
+def _write(
+    context: Context,
+    method: str,
+    name: str,
+    arguments: Arguments,
+    rewrite: Callable[[_Attempt], Flow[Arguments]],
+    *,
+    fresh: bool = False,
+) -> Flow[Any]:
+    def job(setup: Setup) -> Flow[tuple[Any, _Attempt]]:
+        attempt = _Attempt(context, setup)
+        changes = (yield from rewrite(attempt)) if setup.written or setup.pending else {}
+        if setup.written:
+            # The server acknowledges an unawaited write before it looks at the vectors' names,
+            # so one made under a replaced Space would be lost in silence.
+            changes["wait"] = True
+        reply = yield call(method, name, **{**arguments, **changes})
+        if setup.written:
+            yield from fill.drop_outdated(setup, method, arguments | changes)
+        return reply, attempt
+
+    reply, done = yield from context.write(name, job, fresh=fresh)
+    if done.carried:
+        written = np.concatenate(done.carried)
+        if done.setup.pending:
+            yield from freeze_if_ready(context, done.setup, written)
+        else:
+            yield from guard.after_write(context, name, written)
+    return reply
+
+
+def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Flow[None]:
+    """Upload in chunks, so that a lazy iterable stays lazy and a chunk can be sent again."""
+    size = max(options.get("batch_size", 1), CHUNK)
+    size = size if options.get("parallel", 1) == 1 else max(size, _PARALLEL_CHUNK)
+    for number, chunk in enumerate(_chunks(points, size)):
+
+        def rewrite(
+            attempt: _Attempt, chunk: Any = chunk, first: int = number * size
+        ) -> Flow[Arguments]:
+            return {"points": (yield from _listed(attempt, models.PointStruct, chunk, first))}
+
+        yield from _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
+
+
+def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
+
+
+def _check_all(setup: Setup, structs: Iterable[Any]) -> None:
+    """Find a bad vector anywhere in a finite input before its first chunk is written."""
+    if not (setup.written or setup.pending):
+        return
+    for number, chunk in enumerate(_chunks(structs, CHUNK)):
+        given = (shapes.vector_of(each, setup.user_vector) for each in chunk)
+        if rows := [each for each in given if isinstance(each, list | np.ndarray)]:
+            shapes.check(setup, rows, number * CHUNK)
+
+
+def _rows(vectors: Any) -> Iterable[Any]:
+    if isinstance(vectors, dict):
+        rows = zip(*vectors.values(), strict=True)
+        return (dict(zip(vectors, row, strict=True)) for row in rows)
+    return (row for row in vectors)
+
+
+def _as_points(rows: Iterable[Any], ids: Iterator[Any], payloads: Iterator[Any]) -> Iterator[Any]:
+    for number, vector in enumerate(rows):
+        try:
+            identifier, payload = next(ids), next(payloads)
+        except StopIteration:
+            raise InputError(f"ids or payload ended at vector {number}. Give one each") from None
+        # Validating the vector too would cost more than the rest of the upload.
+        point = models.PointStruct(
+            id=identifier.item() if isinstance(identifier, np.integer) else identifier,
+            vector={},
+            payload=payload,
+        )
+        point.vector = vector
+        yield point
+
+
+def _listed(
+    attempt: _Attempt, kind: Any, points: Iterable[Any], first: int = 0
+) -> Flow[Iterator[Any]]:
+    given = [as_model(kind, point) for point in points]
+    vectors = yield from attempt.attach([point.vector for point in given], first)
+    blank = kind(id=0, vector={})
+    kept = [name for name in kind.model_fields if name != "vector"]
+    return (
+        blank.model_copy(update={name: getattr(point, name) for name in kept} | {"vector": vector})
+        for point, vector in zip(given, vectors, strict=True)
+    )
+
+
+def _upserted(attempt: _Attempt, points: Any) -> Flow[list[Any]]:
+    if isinstance(points, models.Batch | dict):
+        points = shapes.of_batch(as_model(models.Batch, points))
+    return list((yield from _listed(attempt, models.PointStruct, points)))
+
+
+def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
+    listed = list(names)
+    return listed + [ours.name for ours in setup.written if setup.user_vector in listed]
+
+
+def _operation(attempt: _Attempt, operation: Any) -> Flow[Any]:
+    if isinstance(operation, dict):
+        operation = models.UpdateOperations(operations=[operation]).operations[0]  # type: ignore[list-item]
+    if isinstance(operation, models.UpsertOperation):
+        rest = dict(vars(operation.upsert))
+        given = rest.pop("batch" if "batch" in rest else "points")
+        listed = models.PointsList(points=(yield from _upserted(attempt, given)), **rest)
+        return operation.model_copy(update={"upsert": listed})
+    value: list[Any]
+    if isinstance(operation, models.UpdateVectorsOperation):
+        part, field = "update_vectors", "points"
+        points = operation.update_vectors.points
+        value = list((yield from _listed(attempt, models.PointVectors, points)))
+    elif isinstance(operation, models.DeleteVectorsOperation):
+        part, field = "delete_vectors", "vector"
+        value = _with_ours(attempt.setup, operation.delete_vectors.vector)
+    else:
+        return as_model(models.UpsertOperation, operation)
+    inner = getattr(operation, part).model_copy(update={field: value})
+    return operation.model_copy(update={part: inner})

@@ -1,0 +1,1 @@
+"""Measuring before and after a change: diagnosis, forecasts, rankings, thresholds and drift."""

@@ -1,1 +1,0 @@
-"""Measuring before a change: the codecs compared, recall forecast, and rankings judged."""

@@ -1,0 +1,80 @@
+"""Choose the least effort that meets a recall target."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meanbit.core.errors import InputError
+from meanbit.core.space.space import Space
+
+Setting = TypeVar("Setting", int, float)
+
+_WIDER = 4
+
+
+class Effort(NamedTuple):
+    """How hard to search. While `retries` last, a query is searched again with `wider()` if its
+    shortlist suggests that it missed more than `tolerance` of its true neighbours.
+    """
+
+    candidates: int
+    share: float = 1.0
+    tolerance: float = 0.0
+    retries: int = 0
+
+    def guarded(self, target: float = 0.95) -> "Effort":
+        """Few of the queries that tuning foresaw miss three times what its target allows."""
+        return Effort(self.candidates, self.share, max(3 * (1 - target), 0.01), 3)
+
+    def wider(self) -> "Effort":
+        """A query that has proved hard is also held to more."""
+        count, share, tolerance, retries = self
+        return Effort(_WIDER * count, _WIDER * share, tolerance / 2, retries - 1)
+
+    def scaled(self, scale: float) -> "Effort":
+        count, share, tolerance, retries = self
+        return Effort(math.ceil(scale * count), min(1.0, scale * share), tolerance, retries)
+
+    def most_misses(self, k: int) -> float:
+        return self.tolerance * k if self.retries else math.inf
+
+
+def check_recall(recall: float) -> float:
+    if not 0 < recall <= 1:
+        raise InputError(f"recall must be above 0 and at most 1, such as 0.95; got {recall!r}")
+    return float(recall)
+
+
+def generous_candidates(space: Space, k: int) -> int:
+    """How many to rescore before any tuning: more for short codes, and for plain signs."""
+    coarse = max(1.0, 32 / space.code_bytes, space.dim / space.code_bytes / 8)
+    return int((160 + 8 * k) * coarse * (1 if space.codec == "allocated" else 4))
+
+
+def scaled_candidates(candidates: int, wider: float, growth: float, power: float = 0.3) -> int:
+    """A tuned number, for `wider` times the k and `growth` times the rows that it was tuned at."""
+    return round(candidates * max(1, wider) * math.pow(max(1, growth), power))
+
+
+def meets(per_query: NDArray[np.float64], target: float) -> bool:
+    """Whether these recalls leave enough margin for other queries to meet `target` too."""
+    return bool(per_query.mean() - 3 * per_query.std() / len(per_query) ** 0.5 >= target)
+
+
+def smallest_setting(
+    settings: Sequence[Setting],
+    recalls_at: Callable[[Setting], NDArray[np.float64]],
+    target: float,
+) -> tuple[Setting, float]:
+    """The first of the rising `settings` that `meets` the target, else the last; and its recall.
+
+    `recalls_at(setting)` gives each query's recall.
+    """
+    measure = cache(recalls_at)
+    place = bisect_left(settings[:-1], True, key=lambda setting: meets(measure(setting), target))
+    return settings[place], float(measure(settings[place]).mean())
