@@ -85,7 +85,7 @@ def pack(kind: str, version: int, header: Mapping[str, Any], arrays: Arrays) -> 
 
 
 def unpack(kind: str, version: int, content: bytes) -> tuple[dict[str, Any], Arrays]:
-    """The settings and arrays that `pack` was given, or a SpaceError."""
+    """The settings and arrays that `pack` was given, or a SpaceError. Older versions open too."""
     try:
         arrays = safetensors.numpy.load(content)
         about = json.loads(arrays.pop("header").tobytes())
@@ -95,7 +95,7 @@ def unpack(kind: str, version: int, content: bytes) -> tuple[dict[str, Any], Arr
         raise damaged(kind, "it cannot be parsed") from error
     if found != kind:
         raise SpaceError(f"this is a meanbit {found!r:.40}, not a {kind}. Check the path")
-    if stored != version:
+    if stored not in range(1, version + 1):
         raise SpaceError(
             f"this {kind} has format version {stored!r:.20}, and this meanbit reads {version}. "
             "Upgrade meanbit"

@@ -73,8 +73,8 @@ def test_any_changed_or_missing_byte_of_a_space_is_noticed(cone):
 
 
 def test_other_versions_kinds_and_paths_are_named(tmp_path, saved):
-    with pytest.raises(meanbit.SpaceError, match=r"version 2.*Upgrade"):
-        meanbit.Space.from_bytes(storage.pack("Space", 2, {}, {}))
+    with pytest.raises(meanbit.SpaceError, match=r"version 3.*Upgrade"):
+        meanbit.Space.from_bytes(storage.pack("Space", 3, {}, {}))
     with pytest.raises(meanbit.SpaceError, match="'Index', not a Space"):
         meanbit.load(saved[1] / MANIFEST)
     for read in (meanbit.load, meanbit.Index.load):
@@ -84,7 +84,7 @@ def test_other_versions_kinds_and_paths_are_named(tmp_path, saved):
 
 def forged(kind, content, random):
     """One wrong setting, shape or value, under a valid checksum."""
-    settings, arrays = storage.unpack(kind, 1, content)
+    settings, arrays = storage.unpack(kind, 2, content)
     arrays = {name: array.copy() for name, array in arrays.items()}
     name = random.choice(sorted(set(arrays) - {"space", "attachment"}))
     array, how = arrays[name], random.integers(6)

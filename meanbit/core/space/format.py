@@ -18,13 +18,14 @@ from meanbit.core.storage import Arrays, take
 if TYPE_CHECKING:
     from meanbit.core.space.space import Space
 
-VERSION = 1
+VERSION = 2
+_NEW_IN_2 = {"gauges", "shell", "shortlist_share"}
 MAX_BYTES = 1 << 30
 
 
 def content(space: "Space") -> tuple[dict[str, Any], Arrays]:
     transform = space.transform
-    settings = {
+    settings: dict[str, Any] = {
         "metric": transform.metric,
         "scores": transform.scores,
         "codec": space.codec,
@@ -52,7 +53,9 @@ def content(space: "Space") -> tuple[dict[str, Any], Arrays]:
 
 
 def write(space: "Space") -> bytes:
-    return storage.pack("Space", VERSION, *content(space))
+    settings, arrays = content(space)
+    version = 1 if _NEW_IN_2.isdisjoint({*settings, *arrays}) else VERSION
+    return storage.pack("Space", version, settings, arrays)
 
 
 def read(data: bytes) -> tuple[Transform, Codec | None, int, int, float]:
