@@ -38,7 +38,10 @@ def _unpacked(blob: str | bytes) -> list[float] | None:
     # Read as float32, any other bytes give wildly unequal sizes, or zeros at every other place.
     sizes = np.sort(np.abs(values[values != 0]))
     alike = values[::2].any() and 1e-6 < sizes[-1] < min(1e6, 1e3 * float(sizes[len(sizes) // 3]))
-    return values.tolist() if alike or not sizes.size else None
+    # Pairs of bfloat16 do pass for float32, but their low halves are then numbers too, not noise.
+    exponents = (np.frombuffer(blob, "<u2").reshape(-1, 2) >> 7 & 255).astype(np.int16)
+    halved = ((abs(np.diff(exponents)) < 12) & (exponents[:, :1] > 0)).mean() > 0.8
+    return values.tolist() if (alike and not halved) or not sizes.size else None
 
 
 def list_items(value: object) -> Sequence[Any] | None:

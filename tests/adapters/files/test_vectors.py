@@ -209,3 +209,11 @@ def test_damaged_bytes_never_give_another_kind_of_error(tmp_path, name):
         except InputError:
             refused += 1
     assert refused
+
+
+def test_bfloat16_bytes_are_not_taken_for_half_as_many_floats(tmp_path, cone):
+    halves = (cone(20, 64).view("<u4") >> 16).astype("<u2")
+    lines = [json.dumps({"embedding": row.tobytes().hex()}) for row in halves]
+    (tmp_path / "docs.jsonl").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="no vector in 'embedding'"):
+        read_vectors(tmp_path / "docs.jsonl")
