@@ -176,7 +176,7 @@ def test_late_writes_never_move_vectors_under_saved_documents(saved, corpus, tmp
     with pytest.raises(InputError, match="carries only vectors"):
         cutover(tmp_path / "index.faiss")
     assert cutover(tmp_path / "index.faiss", changes="discard").ok
-    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus()), check_source=False))
+    assert_paired(FAISS.load_local(str(tmp_path), Rows(corpus())))
 
 
 def test_the_way_back_that_rollback_names_gives_a_plain_store(saved, corpus, tmp_path):

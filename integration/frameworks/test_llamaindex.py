@@ -257,7 +257,6 @@ def test_a_late_write_to_the_plain_store_can_be_repeated(folder, save_row, corpu
     with pytest.raises(InputError, match="changed since it was migrated"):
         load(folder)
     assert cutover(folder / PLAIN, changes="discard").ok
-    FaissVectorStore.from_persist_dir(str(folder), check_source=False).persist(str(folder / PLAIN))
     save_row(load(folder), 70)
     assert rows(retrieve(load(folder), corpus()[70], 1)) == [70]
 

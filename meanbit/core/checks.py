@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from meanbit.core.errors import InputError
+from meanbit.core.errors import BadRow, InputError
 
 Floats: TypeAlias = NDArray[np.float32]
 Codes: TypeAlias = NDArray[np.uint8]
@@ -51,8 +51,7 @@ def as_vectors(
     good = (squares >= least) & (squares <= MAX_LENGTH**2)
     if not good.all():
         row = int(good.argmin())
-        fault = _fault(as_matrix(values)[row])
-        raise InputError(f"{name}: row {first_row + row} {fault}")
+        raise BadRow(name, first_row + row, _fault(as_matrix(values, dim)[row]))
     return rows
 
 

@@ -12,6 +12,17 @@ class InputError(MeanbitError, ValueError):
     """The input or request cannot be served. Nothing was written."""
 
 
+class BadRow(InputError):
+    """One vector cannot be used. A caller that knows the rows' ids can name it."""
+
+    def __init__(self, name: str, row: int, fault: str) -> None:
+        super().__init__(name, row, fault)
+        self.row, self.fault = row, fault
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: row {self.row} {self.fault}"
+
+
 class SpaceError(InputError):
     """A Space is missing, damaged, or not the one that the data was written with."""
 

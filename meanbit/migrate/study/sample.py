@@ -6,7 +6,7 @@ import numpy as np
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.checks import Floats, as_vectors
-from meanbit.core.errors import InputError
+from meanbit.core.errors import BadRow, InputError
 from meanbit.migrate.runtime.batches import read, walk_ids
 from meanbit.migrate.runtime.pace import Pace
 
@@ -28,14 +28,9 @@ def checked_vectors(collection: Collection, batch: Batch, *, nonzero: bool) -> F
         return batch.vectors
     try:
         return as_vectors(batch.vectors, collection.dim, nonzero=nonzero)
-    except InputError:
-        for key, vector in zip(batch.ids, batch.vectors, strict=True):
-            try:
-                as_vectors(vector, collection.dim, nonzero=nonzero)
-            except InputError as error:
-                cause = str(error).removeprefix("vectors: row 0 ")
-                raise InputError(f"{collection.name}: the row with id {key!r} {cause}") from None
-        raise
+    except BadRow as error:
+        key = batch.ids[error.row]
+        raise InputError(f"{collection.name}: the row with id {key!r} {error.fault}") from None
 
 
 def sample(collection: Collection, size: int, pace: Pace, *, seed: int = 0) -> Sample:
