@@ -154,10 +154,14 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def slices(count: int, size: int) -> Iterator[slice]:
+    """`count` rows in runs of `size`."""
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
 def chunks(count: int, width: int) -> Iterator[slice]:
     """Slices of rows whose temporaries stay small, whatever the input's size."""
-    step = max(256, _CHUNK_VALUES // width)
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return slices(count, max(256, _CHUNK_VALUES // width))
 
 
 def _fault(row: NDArray[Any]) -> str:

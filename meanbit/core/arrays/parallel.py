@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from meanbit.core.checks import slices
+
 Result = TypeVar("Result")
 
 
@@ -19,7 +21,7 @@ def in_parallel(
     work: Callable[[slice], Result], count: int, size: int, threads: int | None = None
 ) -> list[Result]:
     """`work` on each run of `size` rows, in order."""
-    parts = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+    parts = list(slices(count, size))
     workers = min(len(parts), threads or cores()) if len(parts) > 1 else 1
     if workers == 1:
         return [work(part) for part in parts]

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +54,29 @@ def generous_candidates(space: Space, k: int) -> int:
     """How many to rescore before any tuning: more for short codes, and for plain signs."""
     coarse = max(1.0, 32 / space.code_bytes, space.dim / space.code_bytes / 8)
     return int((160 + 8 * k) * coarse * (1 if space.codec == "allocated" else 4))
+
+
+class Tuned(Protocol):
+    """What every backend stores: a search for `k` hits among `rows` rescores `candidates`."""
+
+    @property
+    def candidates(self) -> int: ...
+    @property
+    def k(self) -> int: ...
+    @property
+    def rows(self) -> int | None: ...
+
+
+def candidates_for(
+    tuned: Tuned, k: int, rows: int = 0, *, power: float = 0.3, space: Space | None = None
+) -> int:
+    """In proportion to `k`, and to `rows` to this `power`. Fewer of either keep the whole pool.
+
+    Where the codes of the `space` rank badly, a fixed share of the rows is needed.
+    """
+    growth = max(1, rows / tuned.rows) if tuned.rows else 1
+    more = math.pow(growth, 1 if space and space.shortlist_share else power)
+    return max(k, round(tuned.candidates * max(1, k / tuned.k) * more))
 
 
 def scaled_candidates(candidates: int, wider: float, growth: float, power: float = 0.3) -> int:

@@ -10,7 +10,7 @@ queries and a multiple of the usual effort, and is sent each query's best scores
 
 import math
 import zlib
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -88,6 +88,24 @@ def measured(measurement: Measurement[T], search: Callable[[Floats, float], Floa
         return result
 
 
+async def awaited(
+    measurement: Measurement[T], search: Callable[[Floats, float], Awaitable[Floats]]
+) -> T:
+    """Answer a measurement with a coroutine."""
+    try:
+        asked = next(measurement)
+        while True:
+            asked = measurement.send(await search(*asked))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def most_effort(candidates_for_ten: int, k: int, usual: int) -> float:
+    """How many times the `usual` candidates a store with this limit can bear."""
+    return candidates_for_ten * max(1, k / 10) / usual
+
+
 def padded(scores: Sequence[ArrayLike], k: int) -> Floats:
     """Lists of at most `k` scores, as a measurement takes them."""
     matrix = np.full((len(scores), k), -np.inf, np.float32)
@@ -158,6 +176,21 @@ class KeepingWatch(Watch):
         if not due:
             return None
         return written if len(written) >= RUN else self._kept[0]
+
+    async def suspects(
+        self,
+        space: Space,
+        rows: Floats,
+        foreseen: float | None,
+        nearest: Callable[[Floats], Awaitable[Floats]],
+    ) -> tuple[list[Floats], bool]:
+        """The runs to measure for `newest` rows, and whether they are only their neighbours.
+
+        `nearest(row)` gives the `RUN` stored rows that are nearest to it.
+        """
+        if few := len(rows) < FEWEST_ROWS:
+            rows = await nearest(rows[-1])
+        return (self.unfamiliar(space, rows, foreseen) if len(rows) >= FEWEST_ROWS else []), few
 
 
 def _outline(rows: Floats) -> Floats:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from meanbit.core.arrays.exact import lengths, unit
 from meanbit.core.arrays.parallel import in_parallel
@@ -187,6 +187,16 @@ class Space:
             return self.transform.compare(prepared, self.decode(rows[part]))
 
         return np.hstack(in_parallel(score_part, len(rows), 4096, 1))
+
+    def stale_codes(self, stored: Codes, vectors: Floats) -> NDArray[np.bool_]:
+        """Which codes do not stand for their vectors. Rounding can give another that is as good."""
+        fresh = self.encode(vectors)
+        wrong: NDArray[np.bool_] = (stored != fresh).any(1)
+        if wrong.any():
+            prepared = self.prepare(vectors[wrong])
+            held, best = (lengths(self.decode(c[wrong]) - prepared)[:, 0] for c in (stored, fresh))
+            wrong[wrong] = ~(held <= 1.25 * best + 0.02 * self.spread**0.5)
+        return wrong
 
     def query_bits(self, queries: ArrayLike) -> Codes:
         """Queries for an engine that compares codes by Hamming distance."""
