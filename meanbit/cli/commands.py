@@ -51,6 +51,7 @@ CodeBytes = Annotated[int | None, _option("N", "Bytes a vector for the allocated
 SpaceFile = Annotated[Path | None, _option("FILE", "A Space that was fitted in Python.")]
 Threshold = Annotated[float | None, _option("OLD", "A cut-off to translate for centred scores.")]
 MaxRate = Annotated[float | None, _option("N", "The most rows a second.")]
+Workers = Annotated[int, _option("N", "Ranges of ids to work on at once, on a Qdrant server.")]
 Changes = Annotated[
     str | None,
     _option("carry|discard", "Carry the idle side's changes however many, or drop them."),
@@ -198,6 +199,7 @@ def migrate(
     index: Annotated[str | None, _option("TYPE", "binary-flat, binary-ivf or binary-hnsw.")] = None,
     space: SpaceFile = None,
     threshold: Threshold = None,
+    workers: Workers = 1,
     max_rate: MaxRate = None,
     refit: Annotated[bool, Option("--refit", help="Replace an upgraded source's mean.")] = False,
     as_json: Json = False,
@@ -213,6 +215,7 @@ def verify(
     vector: Vector = None,
     queries: Queries = None,
     recall: KeptRecall = None,
+    workers: Workers = 1,
     max_rate: MaxRate = None,
     as_json: Json = False,
 ) -> None:
@@ -229,6 +232,7 @@ def cutover(
     queries: Queries = None,
     recall: KeptRecall = None,
     changes: Changes = None,
+    workers: Workers = 1,
     max_rate: MaxRate = None,
     as_json: Json = False,
 ) -> None:

@@ -42,6 +42,31 @@ class Batch:
         """Whether each record is an id and a vector, and nothing more."""
         return self.extras is None and self.others is None and self.present is None
 
+    @staticmethod
+    def joined(batches: Sequence[Batch], dim: int) -> Batch:
+        """One batch from several."""
+        full = [batch for batch in batches if len(batch)]
+        if len(full) <= 1:
+            return full[0] if full else Batch([], np.empty((0, dim), np.float32))
+
+        def flags(name: str, default: bool) -> Any:
+            columns = ((getattr(batch, name), len(batch)) for batch in full)
+            return np.concatenate([np.full(n, default) if c is None else c for c, n in columns])
+
+        def objects(name: str) -> Any:
+            if all(getattr(batch, name) is None for batch in full):
+                return None
+            return [row for batch in full for row in getattr(batch, name) or [{}] * len(batch)]
+
+        return Batch(
+            [key for batch in full for key in batch.ids],
+            np.concatenate([batch.vectors for batch in full]),
+            flags("present", True),
+            objects("extras"),
+            objects("others"),
+            flags("stale", False),
+        )
+
     def take(self, rows: Sequence[int]) -> Batch:
         """The given rows, in that order."""
         picked = np.asarray(rows, dtype=np.intp)

@@ -119,6 +119,8 @@ class Store(ABC):
     """False where an address alone means one collection."""
     threads: bool = False
     """Whether one thread may read a collection while another writes to a different one."""
+    takes_workers: bool = False
+    """Whether several threads may read and write one collection at once, and gain by it."""
     rows_per_second: float = 3000
     """A typical rate of writing at 384 dimensions, for the plan's estimate of the duration."""
     deploy: str = ""

@@ -33,6 +33,7 @@ def cutover(
     recall: float | None = None,
     changes: Policy = None,
     max_rate: float | None = None,
+    workers: int = 1,
     progress: OnProgress = None,
 ) -> SwitchReport:
     """Catch up, verify, and switch to the target. Raises `Refused` while anything differs.
@@ -50,6 +51,7 @@ def cutover(
         queries=queries,
         progress=progress,
         max_rate=max_rate,
+        workers=workers,
     ) as session:
         state = session.state
         goal = check_recall(state.recall if recall is None else recall)

@@ -38,9 +38,11 @@ from meanbit.migrate.state.session import Session, extended, if_present, open_se
 from meanbit.migrate.study.forecast import SampleStudy, footprint
 from meanbit.migrate.study.preflight import Request, layout_clash, layout_of, prepare
 from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.recall import RecallMeter
+from meanbit.migrate.study.tuning import store_least_candidates
 
-# Engines lose a little more than their codes do, so an untuned target gets room to spare.
-CANDIDATE_MARGIN = 1.5
+# Fewer rows say little about those to come, so such a target keeps its generous default.
+FEWEST_TO_TUNE = 1000
 
 
 def migrate(
@@ -60,6 +62,7 @@ def migrate(
     space: Space | StrPath | None = None,
     threshold: float | None = None,
     max_rate: float | None = None,
+    workers: int = 1,
     refit: bool = False,
     progress: OnProgress = None,
 ) -> MigrationReport:
@@ -92,6 +95,7 @@ def migrate(
         queries=queries,
         progress=progress,
         max_rate=max_rate,
+        workers=workers,
     ) as session:
         source = session.named()
         if in_place:
@@ -200,10 +204,6 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
     notices = [*warnings, *prepared.notices, *report.notices]
-    stored = target.tuning and target.tuning.candidates(K)
-    if stored and forecast and forecast.candidates and stored > 2 * forecast.candidates:
-        tune = session.commands("tune")
-        notices.append(f"It rescores {stored:,} candidates until you run {tune}")
     return replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
 
 
@@ -287,12 +287,15 @@ def _finish(session: Session, target: Collection, request: Request) -> None:
     meter = pace.meter("tuning", 1)
     # A catch-up leaves alone what the operator has tuned since.
     if state.phase == Phase.COPYING:
-        scored = split_queries(load_queries(request.queries, target))[1]
-        tuning, needed = target.tuning, math.ceil((state.candidates or 0) * CANDIDATE_MARGIN)
+        tuning, queries = target.tuning, load_queries(request.queries, target)
         if isinstance(tuning, TunesItself):
-            tuning.tune(scored, state.recall, K)
-        elif isinstance(tuning, TunedByCandidates) and (tuning.candidates(K) or 0) < needed:
-            tuning.set_candidates(needed, K)
+            tuning.tune(split_queries(queries)[1], state.recall, K)
+        elif isinstance(tuning, TunedByCandidates) and state.layout.codec != "none":
+            if target.count() >= FEWEST_TO_TUNE:
+                measured = RecallMeter(target, target, queries, K, pace).read_all()
+                store_least_candidates(tuning, measured, state.recall)
+            elif (tuning.candidates(K) or 0) < (needed := state.candidates or 0):
+                tuning.set_candidates(needed, K)
     meter.advance(1)
     session.update(phase=Phase.COPIED)
 

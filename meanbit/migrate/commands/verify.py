@@ -26,6 +26,7 @@ def verify(
     queries: Any = None,
     recall: float | None = None,
     max_rate: float | None = None,
+    workers: int = 1,
     progress: OnProgress = None,
 ) -> Verification:
     """Compare every record and setting, recompute our encoding, and measure recall.
@@ -34,7 +35,14 @@ def verify(
     `recall` defaults to the migration's own target.
     """
     with open_session(
-        store, collection, vector, to, queries=queries, progress=progress, max_rate=max_rate
+        store,
+        collection,
+        vector,
+        to,
+        queries=queries,
+        progress=progress,
+        max_rate=max_rate,
+        workers=workers,
     ) as session:
         state = session.saved
         goal = check_recall(

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.arrays.sketch import close_rows
 from meanbit.migrate.records.id_set import IdSet
 from meanbit.migrate.reports import Difference
-from meanbit.migrate.runtime.batches import read, walk, walk_ids
+from meanbit.migrate.runtime.batches import Run, fetch, runs, walk_ids
 from meanbit.migrate.runtime.pace import Pace
+
+T = TypeVar("T")
 
 IDS_SHOWN = 10
 _DETAILS = {
@@ -25,35 +28,6 @@ _DETAILS = {
     "conflict": "changed on both sides, and left as they are. Make the sides agree, or keep "
     "what serves with --changes discard",
 }
-
-
-def join(batches: Sequence[Batch], dim: int) -> Batch:
-    """One batch from several."""
-    full = [batch for batch in batches if len(batch)]
-    if len(full) <= 1:
-        return full[0] if full else Batch([], np.empty((0, dim), np.float32))
-
-    def flags(name: str, default: bool) -> Any:
-        columns = ((getattr(batch, name), len(batch)) for batch in full)
-        return np.concatenate([np.full(n, default) if c is None else c for c, n in columns])
-
-    def objects(name: str) -> Any:
-        if all(getattr(batch, name) is None for batch in full):
-            return None
-        return [row for batch in full for row in getattr(batch, name) or [{}] * len(batch)]
-
-    return Batch(
-        [key for batch in full for key in batch.ids],
-        np.concatenate([batch.vectors for batch in full]),
-        flags("present", True),
-        objects("extras"),
-        objects("others"),
-        flags("stale", False),
-    )
-
-
-def fetch(collection: Collection, ids: Sequence[Id], pace: Pace, *, check: bool = False) -> Batch:
-    return join(list(read(collection, ids, pace, check=check)), collection.dim)
 
 
 def stale_ids(batch: Batch) -> list[Id]:
@@ -96,25 +70,40 @@ class Pairs:
         """How many distinct ids each collection returned a record for."""
 
     def __iter__(self) -> Iterator[Pair]:
-        with closing(IdSet()) as seen:
-            for batch in walk(self.first, self.pace, self.stage):
-                self.listed[0] += len(batch)
-                ids = seen.lacks(batch.ids)
-                yield self._pair(seen, ids, batch if len(ids) == len(batch) else None)
-            for listed in walk_ids(self.second, self.pace, "looking for deletes"):
-                self.listed[1] += len(listed)
-                if ids := seen.lacks(listed):
-                    yield self._pair(seen, ids)
+        return self.map(lambda pair: pair)
 
-    def _pair(self, seen: IdSet, ids: list[Id], first: Batch | None = None) -> Pair:
-        seen.add(ids)
-        if first is None:
-            self.pace.throttle(len(ids))
-            first = fetch(self.first, ids, self.pace)
-        second = fetch(self.second, ids, self.pace, check=True)
-        self.found[0] += len(first)
-        self.found[1] += len(second)
-        return Pair(ids, first, second)
+    def map(self, work: Callable[[Pair], T]) -> Iterator[T]:
+        """`work` on each pair, in the worker that has read it."""
+
+        def on_run(run: Run) -> tuple[T, int, int]:
+            second = partial(fetch, self.second, run.ids, self.pace, check=True)
+            pair = Pair(run.ids, run.records(), second())
+            return work(pair), len(pair.first), len(pair.second)
+
+        with closing(IdSet()) as seen:
+            # The first pass may write, so all of it ends before the second lists.
+            for each in (self._of_first(seen), self._only_in_second(seen)):
+                for result, in_first, in_second in self.pace.shared(on_run, each):
+                    self.found[0] += in_first
+                    self.found[1] += in_second
+                    yield result
+
+    def _of_first(self, seen: IdSet) -> Iterator[Run]:
+        for run in runs(self.first, self.pace, self.stage):
+            self.listed[0] += len(run.ids)
+            seen.add(ids := seen.lacks(run.ids))
+            yield run if len(ids) == len(run.ids) else self._run(ids)
+
+    def _only_in_second(self, seen: IdSet) -> Iterator[Run]:
+        for listed in walk_ids(self.second, self.pace, "looking for deletes"):
+            self.listed[1] += len(listed)
+            if ids := seen.lacks(listed):
+                seen.add(ids)
+                yield self._run(ids)
+
+    def _run(self, ids: list[Id]) -> Run:
+        self.pace.throttle(len(ids))
+        return Run(ids, partial(fetch, self.first, ids, self.pace))
 
 
 def canonical(value: Any) -> str:

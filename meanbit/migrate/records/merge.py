@@ -8,11 +8,11 @@ from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.errors import CheckFailed
 from meanbit.migrate.history import rules
 from meanbit.migrate.records.baseline import SOURCE, TARGET, Baseline
-from meanbit.migrate.records.compare import Findings, as_kept, differences, fetch, pick
+from meanbit.migrate.records.compare import Findings, as_kept, differences, pick
 from meanbit.migrate.records.id_set import IdSet
 from meanbit.migrate.records.transfer import Writer
 from meanbit.migrate.reports import Changes, Difference
-from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.batches import fetch, walk
 from meanbit.migrate.state.saved import Phase
 from meanbit.migrate.state.session import Session, if_present
 
@@ -71,7 +71,7 @@ class _Merge:
         self.back, self.policy, self.write = back, policy, write
         self.side, self.giving_side = (SOURCE, TARGET) if back else (TARGET, SOURCE)
         self.into = session.source() if back else session.target_as_it_is()
-        self.findings, self.discarded = Findings(), 0
+        self.findings, self.discarded, self.changes = Findings(), 0, Changes()
         self._writer: Writer | None = None
 
     def take(self, giver: Collection) -> None:
@@ -115,7 +115,7 @@ class _Merge:
             self._writer.collection.flush(index=True)
         if self.write:
             self.baseline.save()
-        return self._writer.changes if self._writer else Changes()
+        return self.changes
 
     def _find_changes(self, giver: Collection, suspects: IdSet) -> None:
         baseline, side, replaced = self.baseline, self.giving_side, 0
@@ -170,7 +170,9 @@ class _Merge:
                 # Noting the intent took time, and what an application wrote meanwhile must stay.
                 before, ours = ours, fetch(writer.collection, ids, self.pace)
                 moved = differences(pick(before, carried), pick(ours, carried), self.into)
-                writer.carry([key for key in carried if key not in moved], theirs, ours)
+                self.changes += writer.carry(
+                    [key for key in carried if key not in moved], theirs, ours
+                )
                 ours = fetch(writer.collection, ids, self.pace)
             unlike.intersection_update(differences(expected, ours, *both))
             self.findings.add("conflict", [key for key in carried if key in unlike])

@@ -8,9 +8,9 @@ from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.checks import refuses_zero
-from meanbit.migrate.records.compare import Pairs, as_kept, differences, fetch, pick, stale_ids
+from meanbit.migrate.records.compare import Pair, Pairs, as_kept, differences, pick, stale_ids
 from meanbit.migrate.reports import Changes
-from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.batches import Run, fetch, runs, walk
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.runtime.retrying import bare
 from meanbit.migrate.study.sample import checked_vectors
@@ -20,16 +20,11 @@ FLUSH_SECONDS = 60.0
 
 
 class Writer:
-    """Writes to one collection in batches that it accepts, and counts the changes."""
+    """Writes to one collection in batches that it accepts."""
 
     def __init__(self, collection: Collection, pace: Pace, origin: Collection) -> None:
         self.collection, self.pace, self.origin = collection, pace, origin
-        self.inserted = self.updated = self.deleted = 0
         self._flushed = time.monotonic()
-
-    @property
-    def changes(self) -> Changes:
-        return Changes(self.inserted, self.updated, self.deleted)
 
     def encode(self, batch: Batch) -> Any:
         if self.collection.space is not None:
@@ -52,10 +47,10 @@ class Writer:
         if time.monotonic() - self._flushed > FLUSH_SECONDS:
             self.flush()
 
-    def carry(self, ids: Sequence[Id], wanted: Batch, held: Batch) -> None:
+    def carry(self, ids: Sequence[Id], wanted: Batch, held: Batch) -> Changes:
         """Make these ids, of which the collection has `held`, what they are in `wanted`."""
         if not ids:
-            return
+            return Changes()
         records, before = pick(wanted, ids), set(held.ids)
         gone = list(before.intersection(ids).difference(records.ids))
         self.write(records)
@@ -63,9 +58,7 @@ class Writer:
         for _ in self.pace.in_parts(self.collection, len(gone), lambda part: delete(gone[part])):
             pass
         updated = len(before.intersection(records.ids))
-        self.inserted += len(records) - updated
-        self.updated += updated
-        self.deleted += len(gone)
+        return Changes(len(records) - updated, updated, len(gone))
 
     def flush(self) -> None:
         self.collection.flush()
@@ -73,9 +66,16 @@ class Writer:
 
 
 def copy(source: Collection, target: Collection, pace: Pace) -> Changes:
-    """Fill an empty target. One batch is read and one encoded while another is written."""
+    """Fill an empty target. A lone worker reads one batch and encodes one as it writes a third."""
     writer = Writer(target, pace, source)
-    batches = walk(source, pace, "copying")
+
+    def copy_run(run: Run) -> int:
+        writer.write(batch := run.records())
+        return len(batch)
+
+    if pace.workers > 1:
+        return Changes(sum(pace.shared(copy_run, runs(source, pace, "copying"))))
+    batches, rows = walk(source, pace, "copying"), 0
     if all(store.threads for store in pace.stores):
         batches = _read_ahead(batches)
     waiting: tuple[Batch, Future[Any]] | None = None
@@ -84,28 +84,31 @@ def copy(source: Collection, target: Collection, pace: Pace) -> Changes:
             ready, waiting = waiting, (batch, encoder.submit(writer.encode, batch))
             if ready:
                 writer.write(ready[0], ready[1].result())
-            writer.inserted += len(batch)
+            rows += len(batch)
         if waiting:
             writer.write(waiting[0], waiting[1].result())
-    return writer.changes
+    return Changes(rows)
 
 
 def catch_up(source: Collection, target: Collection, pace: Pace) -> Changes:
     """Write what differs and delete what is gone. It needs no cursor, so it also resumes."""
     target.adopt(source.describe())
     writer = Writer(target, pace, source)
-    for _, wanted, held in Pairs(source, target, pace, "catching up"):
+
+    def mend(pair: Pair) -> Changes:
+        _, wanted, held = pair
         wrong = [*differences(as_kept(target, wanted), held, source, target), *stale_ids(held)]
-        writer.carry(wrong, wanted, held)
-    return writer.changes
+        return writer.carry(wrong, wanted, held)
+
+    return sum(Pairs(source, target, pace, "catching up").map(mend), Changes())
 
 
 def fill(view: Collection, pace: Pace, stage: str = "encoding") -> Changes:
     """Give every record our vector, in place."""
     writer = Writer(view, pace, view)
-    for batch in walk(view, pace, stage, check=True):
-        wrong = stale_ids(batch)
-        writer.updated += len(wrong)
+
+    def fill_run(run: Run) -> int:
+        wrong = first = stale_ids(batch := run.records())
         # A live write can land between our read and our write, which then pairs the new vector
         # with the old encoding. Only reading again shows that.
         for _ in range(REPAIR_ROUNDS):
@@ -114,7 +117,9 @@ def fill(view: Collection, pace: Pace, stage: str = "encoding") -> Changes:
             writer.write(pick(batch, wrong))
             batch = fetch(view, wrong, pace, check=True)
             wrong = stale_ids(batch)
-    return writer.changes
+        return len(first)
+
+    return Changes(updated=sum(pace.shared(fill_run, runs(view, pace, stage, check=True))))
 
 
 def _read_ahead(batches: Iterator[Batch]) -> Generator[Batch, None, None]:

@@ -3,16 +3,20 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
 from meanbit.adapters.contract import Collection, Store
+from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.progress import Meter
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 ATTEMPTS = 16
 FIRST_WAIT = 0.05
@@ -21,6 +25,7 @@ LONGEST_WAIT = 15.0
 BATCH_VALUES = 400_000
 # Files have no such cap, and larger batches encode faster.
 FILE_BATCH_VALUES = 3_200_000
+MOST_WORKERS = 64
 COLLECT_SECONDS = 3.0
 LEAST_PATIENCE, MOST_PATIENCE = 3, 256
 
@@ -51,18 +56,41 @@ class Pace:
     """Makes calls on stores. A transient failure means a wait and a batch of half the size."""
 
     def __init__(
-        self, *stores: Store, progress: OnProgress = None, max_rate: float | None = None
+        self,
+        *stores: Store,
+        progress: OnProgress = None,
+        max_rate: float | None = None,
+        workers: int = 1,
     ) -> None:
         if max_rate is not None and not 0 < max_rate < math.inf:
             raise InputError(f"max_rate is rows a second, and must be above 0; got {max_rate!r}")
         self.stores = list(stores)
         self.progress, self.max_rate = progress, max_rate
+        self._workers = check_count("workers", workers, 1, MOST_WORKERS)
         self.retries = 0
         self.guard: Callable[[], None] | None = None
         """Runs before every attempt. The lock renews itself through it."""
         self._sizes: dict[tuple[str, bool], BatchSize] = {}
         self._free_at = 0.0
         self._collected = time.monotonic()
+
+    @property
+    def workers(self) -> int:
+        """Only a server has waits for workers to overlap."""
+        return self._workers if all(store.takes_workers for store in self.stores) else 1
+
+    def shared(self, work: Callable[[Item], T], items: Iterable[Item]) -> Generator[T, None, None]:
+        """`work` on each item, shared among the workers. Results keep their order."""
+        if self.workers == 1:
+            yield from map(work, items)
+            return
+        under_way: deque[Future[T]] = deque()
+        with ThreadPoolExecutor(self.workers) as pool:
+            for item in items:
+                if len(under_way) > self.workers:
+                    yield under_way.popleft().result()
+                under_way.append(pool.submit(work, item))
+            yield from (each.result() for each in under_way)
 
     def meter(self, stage: str, total: int | None) -> Meter:
         return Meter(stage, total, self.progress)
@@ -97,14 +125,14 @@ class Pace:
                 on_failure()
             time.sleep(min(LONGEST_WAIT, FIRST_WAIT * 2 ** (attempt - 1)))
 
+    def most_records(self, collection: Collection) -> int:
+        values = FILE_BATCH_VALUES if collection.fast_reads else BATCH_VALUES
+        most = min(collection.max_batch, max(16, values // collection.dim))
+        return most if self.max_rate is None else min(most, math.ceil(self.max_rate / 4))
+
     def sized(self, collection: Collection, call: Callable[[int], T], *, light: bool = False) -> T:
         """`call(limit)` with the batch size that now works. `light` is for ids without records."""
-        most = collection.max_batch
-        if not light:
-            values = FILE_BATCH_VALUES if collection.fast_reads else BATCH_VALUES
-            most = min(most, max(16, values // collection.dim))
-            if self.max_rate is not None:
-                most = min(most, math.ceil(self.max_rate / 4))
+        most = collection.max_batch if light else self.most_records(collection)
         size = self._sizes.setdefault((collection.identity, light), BatchSize(most))
         result = self.retry(lambda: call(size.limit), size.failed)
         size.worked()

@@ -279,11 +279,12 @@ def open_session(
     queries: Any = None,
     progress: OnProgress = None,
     max_rate: float | None = None,
+    workers: int = 1,
 ) -> Iterator[Session]:
     given = None if to is None else os.fsdecode(to)
     if given == "":
         raise InputError("--to is empty. Give the target's name")
-    pace = Pace(progress=progress, max_rate=max_rate)
+    pace = Pace(progress=progress, max_rate=max_rate, workers=workers)
     write_source = write_source or (write and not has_scheme(given or ""))
     try:
         with ExitStack() as stack:
