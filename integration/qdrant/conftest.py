@@ -5,8 +5,9 @@ import pytest
 from qdrant_client import QdrantClient
 
 import meanbit
-from integration.qdrant.engines import REAL, Engine
+from integration.qdrant.engines import REAL, SERVERS, Engine, server
 from integration.qdrant.front import Front
+from integration.qdrant.relay import Relay
 from integration.qdrant.samples import DIM
 
 
@@ -22,6 +23,7 @@ def _engine(kinds):
 
 engine = _engine(["local", *REAL])
 real_engine = _engine(REAL)
+served = _engine(SERVERS)
 bridge = _engine(["bridge"])
 
 
@@ -49,3 +51,16 @@ def front(tmp_path, monkeypatch):
 def remote(front):
     with closing(QdrantClient(url=front.url, check_compatibility=False)) as client:
         yield client
+
+
+@pytest.fixture
+def relay():
+    with closing(Relay(server())) as started:
+        yield started
+
+
+@pytest.fixture
+def relayed(relay, tmp_path):
+    """An engine whose requests pass through `relay`."""
+    with closing(Engine("rest", tmp_path, relay)) as opened:
+        yield opened

@@ -1,24 +1,34 @@
-"""The engines that a `QdrantClient` is tested on. A server joins them when QDRANT_URL is set."""
+"""The engines that a `QdrantClient` is tested on. Those of a server skip if there is none."""
 
-import os
 import time
 import uuid
 
+import pytest
 from qdrant_client import QdrantClient, models
 
+from integration.qdrant import servers
 from integration.qdrant.bridge import bridged
 from meanbit.adapters.qdrant.migration.store import store_of
 
-SERVERS = ["rest", "grpc"] if os.environ.get("QDRANT_URL") else []
+SERVERS = ["rest", "grpc"]
 REAL = ["bridge", *SERVERS]
 DISTANCES = {"cosine": "Cosine", "dot": "Dot", "euclid": "Euclid"}
+
+
+def server(transport="rest"):
+    if (found := servers.shared()) is None:
+        pytest.skip(servers.MISSING)
+    if transport == "grpc" and found.grpc_port is None:
+        pytest.skip("QDRANT_URL is set without QDRANT_GRPC_PORT")
+    return found
 
 
 class Engine:
     """Hands out names that are its own, and on a server deletes only those."""
 
-    def __init__(self, kind, folder):
+    def __init__(self, kind, folder, given=None):
         self.kind, self.folder = kind, folder
+        self.server = given or (server(kind) if kind in SERVERS else None)
         self.prefix = f"test-{uuid.uuid4().hex[:12]}-"
         self.client = self._connect()
 
@@ -27,13 +37,7 @@ class Engine:
             return QdrantClient(":memory:")
         if self.kind == "bridge":
             return bridged(self.folder)
-        return QdrantClient(
-            url=os.environ["QDRANT_URL"],
-            api_key=os.environ.get("QDRANT_API_KEY"),
-            prefer_grpc=self.kind == "grpc",
-            timeout=60,
-            check_compatibility=False,
-        )
+        return self.server.client(grpc=self.kind == "grpc")
 
     def name(self, stem=None):
         return self.prefix + (stem or uuid.uuid4().hex[:8])
