@@ -97,7 +97,7 @@ def test_every_stage_sets_rescoring_and_oversampling(bridge, fit, cone, scores):
         return [int(each.limit * each.params.quantization.oversampling) for each in scans]
 
     assert candidates() == [400]
-    store_of(client).open(name).set_candidates(57, 10)
+    store_of(client).open(name).tuning.set_candidates(57, 10)
     client = wrap(bridge.client)
     assert candidates() == candidates(limit=1) == [57]
     assert candidates(limit=10, offset=10) == [114]
@@ -133,7 +133,7 @@ def test_verify_measures_against_its_own_exact_search(real_engine, cone):
     client.create_collection(name, params(DIM), quantization_config=quantization_config("binary"))
     client.upsert(name, points(vectors))
     migrate(client, name, scores="original", to=to)
-    store_of(client).open(to).set_candidates(12, 10)
+    store_of(client).open(to).tuning.set_candidates(12, 10)
     measured = verify(client, name, to=to, queries=queries).recall
 
     def by_numpy(asked):

@@ -158,7 +158,12 @@ def both(request, tmp_path_factory, fit, cone):
         plain, **config("cosine" if centred and metric == "dot" else metric)
     )
     engine.client.upsert(plain, full_points(space.prepare(vectors) if centred else vectors))
+    cosines = engine.name("cosines")
+    if centred and metric == "euclid":
+        engine.client.create_collection(cosines, **config("cosine"))
+        engine.client.upsert(cosines, full_points(space.prepare(vectors)))
     yield SimpleNamespace(
+        cosines=cosines,
         client=client,
         engine=engine,
         ours=ours,
@@ -182,10 +187,10 @@ def either(request, both):
     return both
 
 
-def ask(both, method, make):
+def ask(both, method, make, twin=None):
     found = getattr(both.client, method)(both.ours, **{"using": "text", **make(both.queries)})
     plain = getattr(both.engine.client, method)
-    return found, plain(both.plain, **{"using": "text", **make(both.plain_queries)})
+    return found, plain(twin or both.plain, **{"using": "text", **make(both.plain_queries)})
 
 
 @pytest.mark.parametrize("kind", QUERIES)
@@ -194,11 +199,12 @@ def test_a_query_gives_the_plain_collections_reply(either, kind):
         with pytest.raises(InputError, match="Use RRF"):
             ask(either, "query_points", QUERIES[kind])
         return
-    found, expected = ask(either, "query_points", QUERIES[kind])
-    if either.centred_euclid and kind in ON_COSINES:
-        assert len(found.points) == len(expected.points)
-    else:
-        assert_same(found.points, expected.points, either.tolerance)
+    twin = either.cosines if either.centred_euclid and kind in ON_COSINES else None
+    found, expected = ask(either, "query_points", QUERIES[kind], twin)
+    if twin and kind in ("average", "diverse mmr"):
+        for hit in expected.points:
+            hit.score = (2 - 2 * hit.score) ** 0.5
+    assert_same(found.points, expected.points, either.tolerance)
 
 
 def test_a_threshold_keeps_its_meaning(either):

@@ -175,7 +175,7 @@ def test_data_that_codes_cannot_rank_is_searched_by_floats(
     client.create_collection(name, params(DIM, metric), optimizers_config=EAGER, space=space)
     client.upsert(name, points(vectors))
     real_engine.optimise(name)
-    store_of(client).open(name).set_candidates(10, 10)
+    store_of(client).open(name).tuning.set_candidates(10, 10)
     truth = space.score(queries, vectors)
     if metric == "euclid":
         truth = -np.linalg.norm(queries[:, None] - vectors, axis=2)

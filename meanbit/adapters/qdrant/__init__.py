@@ -6,31 +6,25 @@ from typing import TYPE_CHECKING, Any, overload
 
 from meanbit.core.errors import InputError, require
 
-require("qdrant_client", extra="qdrant")
-require("qdrant_edge", extra="qdrant")
+require("qdrant_client", extra="qdrant-server")
 
 # ruff: noqa: E402
 from qdrant_client import AsyncQdrantClient, QdrantClient
-from qdrant_edge import EdgeShard
 
-from meanbit.adapters.qdrant.edge.shard import UpdateOperation, WrappedShard, create_shard
-from meanbit.adapters.qdrant.flow import run
+from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.qdrant.api import Api, BlockingClient, is_shard
 from meanbit.adapters.qdrant.migration.quantization import best_quantization
 from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, Context
 from meanbit.adapters.qdrant.wrapper import recovery
-from meanbit.adapters.qdrant.wrapper.client import (
-    BlockingClient,
-    WrappedAsyncClient,
-    WrappedClient,
-    Wrapper,
-    is_local_mode,
-    unwrap,
-)
+from meanbit.adapters.qdrant.wrapper.client import WrappedAsyncClient, WrappedClient, unwrap
 from meanbit.core.checks import Scores
 from meanbit.core.space.space import Space
 from meanbit.core.storage import StrPath
 
 if TYPE_CHECKING:
+    from qdrant_edge import EdgeShard
+
+    from meanbit.adapters.qdrant.edge.shard import UpdateOperation, WrappedShard, create_shard
     from meanbit.core.analysis.drift import DriftMonitor
 
 __all__ = [
@@ -47,12 +41,21 @@ __all__ = [
 ]
 
 
+def __getattr__(name: str) -> Any:
+    """Only those who use edge shards need qdrant-edge."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from meanbit.adapters.qdrant.edge import shard
+
+    return getattr(shard, name)
+
+
 @overload
 def wrap(client: QdrantClient | WrappedClient, **options: Any) -> WrappedClient: ...
 @overload
 def wrap(client: AsyncQdrantClient | WrappedAsyncClient, **options: Any) -> WrappedAsyncClient: ...
 @overload
-def wrap(client: EdgeShard, path: StrPath, **options: Any) -> WrappedShard: ...
+def wrap(client: "EdgeShard", path: StrPath, **options: Any) -> "WrappedShard": ...
 def wrap(  # type: ignore[misc]
     client: Any,
     path: StrPath | None = None,
@@ -70,19 +73,18 @@ def wrap(  # type: ignore[misc]
     """
     if not refresh >= 0:
         raise InputError(f"refresh must be a number of seconds from 0 up, got {refresh!r}")
+    if is_shard(client):
+        from meanbit.adapters.qdrant.edge.shard import wrap_shard
+
+        return wrap_shard(
+            client, path, monitor=monitor, unwrapped_writers=unwrapped_writers, refresh=refresh
+        )
     client = unwrap(client)
-    cloud_inference = getattr(client, "cloud_inference", False)
-    context = Context(monitor, cloud_inference, unwrapped_writers, refresh, is_local_mode(client))
-    if isinstance(client, WrappedShard):
-        return client.sharing(context)
-    if isinstance(client, EdgeShard):
-        if path is None:
-            raise InputError("an edge shard's Space is kept in its folder. Call wrap(shard, path)")
-        return WrappedShard.adopt(client, path, context)
+    context = Context(Api(client), monitor, unwrapped_writers, refresh)
     if isinstance(client, AsyncQdrantClient):
-        return WrappedAsyncClient(client, context)
+        return WrappedAsyncClient(context)
     if isinstance(client, QdrantClient):
-        return WrappedClient(client, context)
+        return WrappedClient(context)
     raise InputError(
         f"expected a QdrantClient, AsyncQdrantClient or EdgeShard, got {type(client).__name__}"
     )
@@ -93,9 +95,8 @@ def repair(client: Any, collection_name: str | None = None, *, everything: bool 
 
     With `everything`, read every point, which also finds an unwrapped `update_vectors`.
     """
-    with _opened(client, collection_name) as (raw, name):
-        context = Context(local_mode=is_local_mode(unwrap(client)))
-        return run(raw, recovery.repair(context, name, everything=everything))
+    with _opened(client, collection_name) as (api, name):
+        return run_blocking(recovery.repair(Context(api), name, everything=everything))
 
 
 def rebuild(
@@ -111,8 +112,8 @@ def rebuild(
     It uses `space` if given, else the stored Space if one survives, else a new one fitted on the
     original vectors. `scores` and `vector` are needed only if no record of them is left.
     """
-    with _opened(client, collection_name) as (raw, name):
-        return run(raw, recovery.rebuild(name, space, scores, vector))
+    with _opened(client, collection_name) as (api, name):
+        return run_blocking(recovery.rebuild(api, name, space, scores, vector))
 
 
 def downgrade(client: Any, collection_name: str | None = None, *, on_disk: bool = False) -> None:
@@ -120,21 +121,21 @@ def downgrade(client: Any, collection_name: str | None = None, *, on_disk: bool 
 
     The original vector moves back into RAM, unless `on_disk`.
     """
-    with _opened(client, collection_name) as (raw, name):
-        run(raw, recovery.downgrade(name, on_disk=on_disk))
+    with _opened(client, collection_name) as (api, name):
+        run_blocking(recovery.downgrade(api, name, on_disk=on_disk))
 
 
 @contextlib.contextmanager
-def _opened(client: Any, name: str | None) -> Iterator[tuple[Any, str]]:
-    raw = unwrap(client)
-    if isinstance(client, WrappedShard):
-        raw, name = client._engine, client._name
+def _opened(client: Any, name: str | None) -> Iterator[tuple[Api, str]]:
+    context = getattr(client, "_context", None)
+    raw = client if context is None else context.api.client
+    if context is not None and is_shard(client):
+        name = client._name
     if name is None:
         raise InputError("give the collection's name after the client")
-    if isinstance(raw, AsyncQdrantClient):
-        with contextlib.closing(BlockingClient(raw)) as blocking:
-            yield blocking, name
-    else:
-        yield raw, name
-    if isinstance(client, Wrapper | WrappedShard):
-        client._context.forget()
+    with contextlib.ExitStack() as stack:
+        if isinstance(raw, AsyncQdrantClient):
+            raw = stack.enter_context(contextlib.closing(BlockingClient(raw)))
+        if context is not None:
+            stack.callback(context.forget)
+        yield Api(raw), name

@@ -141,6 +141,8 @@ def _query(query: Any, using: str | None, limit: int) -> Any:
         feedback = qe.FeedbackNaiveQuery(_example(asked.target), items, strategy)
         return qe.Query.FeedbackNaive(feedback, using)
     if isinstance(query, models.FormulaQuery):
+        if isinstance(query.formula, qe.Formula):
+            return query.formula
         return qe.Formula(_expression(query.formula), query.defaults or {})
     if isinstance(query, models.SampleQuery):
         return qe.Sample.Random

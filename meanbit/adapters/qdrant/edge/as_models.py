@@ -1,17 +1,15 @@
 """qdrant-edge's requests as the client's models, as far as rewriting needs to read them."""
 
-import re
 from typing import Any
 
 import qdrant_edge as qe
-from pydantic_core import from_json
 from qdrant_client import models
 
+from meanbit.adapters.qdrant._internals import read_query
 from meanbit.adapters.qdrant.edge.as_edge import from_edge
 from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
 
 _STAGE = models.Prefetch()
-_DENSE = "Query.Nearest(query=["
 
 
 def stage_of(request: Any, prefetches: list[qe.Prefetch]) -> dict[str, Any]:
@@ -42,35 +40,21 @@ def _params(params: qe.SearchParams | None) -> models.SearchParams | None:
 
 def _query(query: Any) -> tuple[Any, str | None]:
     if isinstance(query, qe.Query):
-        return _from_text(repr(query))
+        kind, given, using = read_query(query)
+        return _model(kind, given), using
     if isinstance(query, qe.Mmr):
         mmr = models.Mmr(diversity=1 - query.lambda_, candidates_limit=query.candidates_limit)
         return nearest(query.vector).model_copy(update={"mmr": mmr}), query.using
     if isinstance(query, qe.Fusion.Dbsf):
         return models.FusionQuery(fusion=models.Fusion.DBSF), None
+    if isinstance(query, qe.Formula):
+        return models.FormulaQuery.model_construct(formula=query), None
     return query, None
 
 
-def _from_text(text: str) -> tuple[Any, str | None]:
-    """A Query taken from a request has no fields, but its repr holds every number exactly."""
-    body, _, name = text[:-1].partition(", using=")
-    using = None
-    if name != "None":
-        using = from_json(re.sub(r"\\\\|\\u\{(\w+)\}", _unescaped, name))
-    body = body.replace("inf", "Infinity")
-    if body.startswith(_DENSE):
-        return nearest(from_json(body[len(_DENSE) - 1 :])), using
-    kind, _, value = body.removeprefix("Query.").partition("(query=")
-    value = re.sub(r"\w+\(", "{", value).replace(")", "}")
-    return _model(kind, from_json(re.sub(r"([a-z]+)=", r'"\1":', value))), using
-
-
-def _unescaped(found: re.Match[str]) -> str:
-    code = found[1] and int(found[1], 16)
-    return found[0] if not code else f"\\u{code:04x}" if code <= 0xFFFF else chr(code)
-
-
-def _model(kind: str, given: dict[str, Any]) -> Any:
+def _model(kind: str, given: Any) -> Any:
+    if isinstance(given, list):
+        return nearest(given)
     if kind == "Nearest":
         return models.NearestQuery.model_validate({"nearest": given})
     if kind == "Context":

@@ -62,7 +62,8 @@ class EdgeClient:
         return models.CollectionsAliasesResponse(aliases=[])
 
     def get_collections(self, **_: Any) -> models.CollectionsResponse:
-        names = [path.name + end for path in sorted(self.root.iterdir()) for end in ("", SUFFIX)]
+        paths = sorted(self.root.iterdir()) if self.root.is_dir() else []
+        names = [path.name + end for path in paths for end in ("", SUFFIX)]
         found = [models.CollectionDescription(name=n) for n in names if self.collection_exists(n)]
         return models.CollectionsResponse(collections=found)
 

@@ -9,6 +9,7 @@ from typing import Any
 import qdrant_edge as qe
 from qdrant_client import models
 
+from meanbit.adapters.qdrant._internals import is_locked_out
 from meanbit.adapters.qdrant.edge.as_edge import HNSW_DEFAULTS, to_edge
 from meanbit.adapters.qdrant.stored.schema import dense_vectors
 from meanbit.core.errors import InputError, SpaceError
@@ -48,7 +49,7 @@ class ShardFolder:
             try:
                 self._shard = qe.EdgeShard.load(str(self.path))
             except Exception as error:
-                if "WouldBlock" not in str(error):
+                if not is_locked_out(error):
                     raise
                 raise InputError(
                     f"the edge shard {self.path} is open elsewhere. Close it there, or pass the "

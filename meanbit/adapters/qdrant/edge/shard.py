@@ -3,16 +3,17 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import qdrant_edge as qe
 from qdrant_client import models
 from qdrant_client.http.models import QueryResponse
 
+from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.edge.as_edge import from_edge, to_edge
 from meanbit.adapters.qdrant.edge.as_models import stage_of
 from meanbit.adapters.qdrant.edge.client import EdgeClient, as_hit
-from meanbit.adapters.qdrant.flow import run
 from meanbit.adapters.qdrant.stored import schema
 from meanbit.adapters.qdrant.stored.record import fingerprint_in
 from meanbit.adapters.qdrant.stored.state import Context, Setup
@@ -71,33 +72,14 @@ class _ShardClient(EdgeClient):
 class WrappedShard:
     """Has the shard's methods, but takes this package's `UpdateOperation`."""
 
-    def __init__(self, path: StrPath, context: Context) -> None:
-        folder = Path(path).resolve()
-        self._engine = _ShardClient(folder.parent)
-        self._name = folder.name
-        self._context = context
-        context.sole_user = True
+    def __init__(self, engine: EdgeClient, name: str, **options: Any) -> None:
+        self._engine, self._name = engine, name
+        self._context = Context(Api(engine), sole_user=True, **options)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Frameworks check a shard's class."""
         return qe.EdgeShard
-
-    @classmethod
-    def adopt(cls, shard: qe.EdgeShard, path: StrPath, context: Context) -> Self:
-        wrapped = cls(path, context)
-        if not wrapped._engine.collection_exists(wrapped._name):
-            raise InputError(
-                f"{path} is not an edge shard. Give the folder that it was loaded from"
-            )
-        wrapped._engine.adopt(wrapped._name, shard)
-        return wrapped
-
-    def sharing(self, context: Context) -> Self:
-        """Another wrapper of this shard, which takes turns with this one."""
-        other = type(self)(self._engine.root / self._name, context)
-        other._engine = self._engine
-        return other
 
     @property
     def unwrapped(self) -> qe.EdgeShard:
@@ -137,8 +119,8 @@ class WrappedShard:
                 "update_mode": given.get("update_mode"),
             }
             # As Python lists the vectors take eight times the memory, so a large update is split.
-            flow = writes.upsert if len(points) <= writes.CHUNK else writes.upload_points
-            self._run(flow, points=points, **options)
+            method = writes.upsert if len(points) <= writes.CHUNK else writes.upload_points
+            self._run(method, points=points, **options)
         elif kind == "update_vectors":
             updates = list(given["point_vectors"])
             self._run(writes.update_vectors, points=updates, update_filter=given.get("condition"))
@@ -197,10 +179,28 @@ class WrappedShard:
         return with_vector and [name for name in with_vector if not fingerprint_in(name)]
 
     def _setup(self) -> Setup:
-        return run(self._engine, self._context.setup(self._name))
+        return run_blocking(self._context.setup(self._name))
 
-    def _run(self, flow: Any, **arguments: Any) -> Any:
-        return run(self._engine, flow(self._context, self._name, arguments))
+    def _run(self, method: admin.Method, **arguments: Any) -> Any:
+        return run_blocking(method(self._context, self._name, arguments))
+
+
+def wrap_shard(shard: Any, path: StrPath | None, **options: Any) -> WrappedShard:
+    if isinstance(shard, WrappedShard):
+        # The two wrappers take turns with the shard.
+        return WrappedShard(shard._engine, shard._name, **options)
+    if path is None:
+        raise InputError("an edge shard's Space is kept in its folder. Call wrap(shard, path)")
+    wrapped = _at(path, **options)
+    if not wrapped._engine.collection_exists(wrapped._name):
+        raise InputError(f"{path} is not an edge shard. Give the folder that it was loaded from")
+    wrapped._engine.adopt(wrapped._name, shard)
+    return wrapped
+
+
+def _at(path: StrPath, **options: Any) -> WrappedShard:
+    folder = Path(path).resolve()
+    return WrappedShard(_ShardClient(folder.parent), folder.name, **options)
 
 
 def create_shard(
@@ -213,7 +213,7 @@ def create_shard(
     monitor: "DriftMonitor | None" = None,
 ) -> WrappedShard:
     """`EdgeShard.create`, for a shard in a Space."""
-    wrapped = WrappedShard(path, Context(monitor))
+    wrapped = _at(path, monitor=monitor)
     settings = {
         "vectors_config": {name: _settings(each) for name, each in config.vectors.items()},
         "template": config,

@@ -1,9 +1,7 @@
 """One vector of a Qdrant collection, as the store contract sees it."""
 
 import contextlib
-import logging
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.contract import (
     Batch,
     Collection,
@@ -20,39 +19,35 @@ from meanbit.adapters.contract import (
     Layout,
     Rounding,
     ScoreScale,
-    TunedByCandidates,
 )
 from meanbit.adapters.qdrant.migration import settings
 from meanbit.adapters.qdrant.migration.connection import Connection
-from meanbit.adapters.qdrant.migration.quantization import TRIAL_ROWS, best_quantization
-from meanbit.adapters.qdrant.stored import added_vector, companion, fence, fill, schema
+from meanbit.adapters.qdrant.migration.quantization import chosen_for
+from meanbit.adapters.qdrant.migration.searches import Searches
+from meanbit.adapters.qdrant.stored import added_vector, fill, schema
+from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.points import by_name, stored_matrix
-from meanbit.adapters.qdrant.stored.record import MAX_CANDIDATES, Entry, Record
-from meanbit.adapters.qdrant.stored.state import AddedVector, Context, record_of
+from meanbit.adapters.qdrant.stored.record import Entry, Record
+from meanbit.adapters.qdrant.stored.state import AddedVector, Context
 from meanbit.adapters.qdrant.wrapper import guard
-from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
-from meanbit.adapters.qdrant.wrapper.rewrite import rewrite_batch
-from meanbit.core.checks import Floats, check_count
-from meanbit.core.errors import CheckFailed, InputError, SpaceError
+from meanbit.core.checks import Floats
+from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
 
-_log = logging.getLogger("meanbit")
 _POINT = models.PointStruct(id=0, vector={})
-_QUERIES_PER_REQUEST = 32
 # A number takes about 21 bytes as JSON, and the server refuses a request over 32 MB.
 _VALUES_PER_REQUEST = 800_000
-_STALL_SECONDS = 1800
 
 
-class QdrantCollection(Collection, InPlace, TunedByCandidates):
+class QdrantCollection(Collection, InPlace):
     def __init__(
         self, connection: Connection, name: str, identity: str, vector: str | None
     ) -> None:
-        self.connection, self.client = connection, connection.client
+        self.connection, self.client, self.api = connection, connection.client, connection.api
         self.name, self.identity = name, identity
         self.config = self.client.get_collection(identity).config
-        self.setup = connection.run(Context().setup(identity))
-        self._context = Context(local_mode=connection.is_local)
+        self.setup = run_blocking(Context(self.api).setup(identity))
+        self._context = Context(self.api)
         vectors = schema.users_vectors(self.config.params.vectors)
         upgraded = self.setup.user_vector if self.setup.record else None
         if upgraded is not None and vector not in (None, upgraded):
@@ -90,9 +85,10 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
 
     def _use(self, ours: AddedVector | None) -> None:
         self.ours = ours
+        self.searches = Searches(self._context, self.setup, self.user_vector, ours)
         if ours is not None:
             self.space = space = ours.space
-            self.tuning = self
+            self.tuning = self.searches
             self.layout = Layout(space.scores, space.codec or "none", None, "float32")
 
     def carries(self, fingerprint: str) -> bool:
@@ -106,19 +102,25 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
 
     def extend(self, space: Space) -> Collection:
         schema.check_fits(space, self.params)
-        name, run = self.identity, self.connection.run
-        setup = run(Context().setup(name))
+        name, api, run = self.identity, self.api, run_blocking
+        setup = run(Context(self.api).setup(name))
         ours = next((each for each in setup.written if each.space == space), None)
         if ours is None:
-            ours = AddedVector(entry_for(self, space), space, self.user_vector)
+            ours = AddedVector(self.entry_for(space), space, self.user_vector)
             active = setup.active.entry if setup.active else None
-            run(companion.create(name, self.config.params.replication_factor))
-            run(companion.save_space(name, space))
+            companion = Companion(api, name)
+            run(companion.create(self.config.params.replication_factor))
+            run(companion.save_space(space))
             record = Record(vector=self.user_vector, active=active, next=ours.entry)
-            run(companion.save_record(name, record))
-            run(added_vector.drop_other_vectors(name, [each.name for each in record.entries]))
-        run(added_vector.add_vector(name, ours))
+            run(companion.save_record(record))
+            run(added_vector.drop_other_vectors(api, name, [each.name for each in record.entries]))
+        run(added_vector.add_vector(api, name, ours))
         return InPlaceView(self, space.fingerprint)
+
+    def entry_for(self, space: Space) -> Entry:
+        """With the quantization that measures best on these vectors."""
+        chosen = chosen_for(self.api, self.identity, self.user_vector, space, self.max_batch)
+        return Entry.of(space, run_blocking(chosen))
 
     def count(self) -> int:
         return int(self.client.count(self.identity, exact=True).count)
@@ -185,7 +187,7 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
         if self.ours is None:
             return []
         try:
-            written = self.connection.run(Context().setup(self.identity)).written
+            written = run_blocking(Context(self.api).setup(self.identity)).written
         except SpaceError as error:
             return [str(error)]
         if self.ours.name not in [each.name for each in written]:
@@ -195,7 +197,7 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
         wanted = schema.our_params(self.ours.space, self.ours.entry, self.params)
         fields = ["size", "distance"]
         # Local mode does not quantize, and floats may inherit the collection's quantization.
-        if wanted.quantization_config and not self.connection.is_local:
+        if wanted.quantization_config and not self.api.is_local:
             fields.append("quantization_config")
         return [
             f"{self.ours.name} has {field} {getattr(found, field)}, not {getattr(wanted, field)}"
@@ -236,7 +238,7 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
         self._guard(originals)
 
     def _guard(self, written: Floats) -> None:
-        self.connection.run(guard.after_write(self._context, self.identity, written))
+        run_blocking(guard.after_write(self._context, self.identity, written))
 
     def _upsert(self, keyed: list[tuple[Any, Any]], **options: Any) -> None:
         for key, rows in fill.by_shard_key(key for _, key in keyed).items():
@@ -264,11 +266,9 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
         if self._last_read is None or not ids:
             yield ids
             return
-        edge = self.connection.edge
-        with edge.folder(self.identity).lock if edge else fence.raised(self.client, self.identity):
-            began = time.monotonic()
+        with self.connection.holding_writers(self.identity) as in_time:
             now = _contents(ids, self.client.retrieve(self.identity, ids, with_vectors=True))
-            if not edge and time.monotonic() - began > fence.HOLD_SECONDS / 4:
+            if not in_time():
                 raise TimeoutError(f"{self.name!r} answers too slowly to hold its writers back")
             yield [each for each in ids if now[each] == self._last_read[each]]
 
@@ -281,77 +281,10 @@ class QdrantCollection(Collection, InPlace, TunedByCandidates):
             self.client.delete(self.identity, ids, shard_key_selector=key)
 
     def flush(self, *, index: bool = False) -> None:
-        if edge := self.connection.edge:
-            if index:
-                edge.on_shard(self.identity, "optimize")
-            edge.on_shard(self.identity, "flush")
-        elif index:
-            self._await_index()
-
-    def _await_index(self) -> None:
-        most, since = -1, time.monotonic()
-        while True:
-            info = self.client.get_collection(self.identity)
-            graphs = len(schema.dense_vectors(info.config.params.vectors))
-            indexed = info.indexed_vectors_count or 0
-            if info.status == models.CollectionStatus.RED:
-                raise CheckFailed(f"Qdrant cannot optimise {self.name!r}: {info.optimizer_status}")
-            # Under constant writes a collection may never turn green.
-            if info.status == "green" or indexed >= (graphs - 0.05) * (info.points_count or 0):
-                return
-            if info.status == models.CollectionStatus.GREY:
-                nudge = models.OptimizersConfigDiff()
-                self.client.update_collection(self.identity, optimizers_config=nudge)
-            if indexed > most:
-                most, since = indexed, time.monotonic()
-            elif time.monotonic() - since > _STALL_SECONDS:
-                _log.warning("Qdrant is still optimising %r; searches may be slow", self.name)
-                return
-            time.sleep(0.5)
+        self.connection.flush(self.identity, index=index)
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
-        ours = self.ours and replace(self.ours, entry=self._entry())
-        if ours and candidates is not None:
-            ours = replace(ours, entry=_tuned(ours.entry, candidates, k))
-        step = min(_QUERIES_PER_REQUEST, self._limits.search_max_batchsize or _QUERIES_PER_REQUEST)
-        blank = models.QueryRequest(using=self.user_vector, limit=k, with_payload=False)
-        found: list[list[Id]] = []
-        for start in range(0, len(queries), step):
-            asked = map(nearest, queries[start : start + step].tolist())
-            requests = [blank.model_copy(update={"query": each}) for each in asked]
-            if ours is not None:
-                requests, _ = self.connection.run(
-                    rewrite_batch(self._context, self.setup, ours, requests)
-                )
-            replies = self.client.query_batch_points(self.identity, requests)
-            found += [[hit.id for hit in reply.points] for reply in replies]
-        return found
-
-    def candidates(self, k: int) -> int | None:
-        return self._entry().candidates_for(k) if self.ours else None
-
-    def set_candidates(self, candidates: int, k: int) -> None:
-        assert self.ours is not None
-        tuned = replace(self.ours, entry=_tuned(self._entry(), candidates, k))
-        entry = self.connection.run(guard.calibrated(self._context, self.setup, tuned))
-        record = self._record()
-        slot = "active" if record.active and record.active.name == entry.name else "next"
-        self._save(record.changed(**{slot: entry}))
-
-    def _record(self) -> Record:
-        record = record_of(self.identity, self.client.get_collection(self.identity))
-        if record is None:
-            raise SpaceError(f"{self.name!r} is no longer upgraded. Run the command again")
-        return record
-
-    def _entry(self) -> Entry:
-        for entry in self._record().entries:
-            if self.ours and entry.name == self.ours.name:
-                return entry
-        raise SpaceError(f"the Space of {self.name!r} has changed. Run the command again")
-
-    def _save(self, record: Record) -> None:
-        self.connection.run(companion.save_record(self.identity, record))
+        return self.searches.run(queries, k, candidates)
 
 
 class InPlaceView(QdrantCollection):
@@ -369,34 +302,15 @@ class InPlaceView(QdrantCollection):
         return batch.ids, keys, encoded, wanted, batch.vectors[wanted]
 
     def write(self, encoded: Any) -> None:
-        self.connection.run(fill.put(self.identity, self.ours, *encoded[:-1]))
+        run_blocking(fill.put(self.api, self.identity, self.ours, *encoded[:-1]))
         self._guard(encoded[-1])
 
     def flush(self, *, index: bool = False) -> None:
         super().flush(index=index)
-        record = self._record()
+        record = self.searches.record()
         # Replies that would change, or an older Space that serves, wait for the cut-over.
         if index and record.active is None and self.ours.entry.scores == "original":
-            self._save(record.changed(active=self._entry(), next=None))
-
-
-def entry_for(source: QdrantCollection, space: Space) -> Entry:
-    """With TurboQuant if the server has it and it measures better on these vectors."""
-    if space.codec is None or source.connection.is_local or source.count() < TRIAL_ROWS:
-        return Entry.of(space)
-    if source.connection.run(schema.version_fault(schema.TURBO)):
-        return Entry.of(space)
-    drawn: dict[Any, Any] = {}
-    request = models.QueryRequest(
-        query=models.SampleQuery(sample=models.Sample.RANDOM),
-        limit=source.max_batch,
-        with_vector=[source.user_vector],
-    )
-    for _ in range(-(-TRIAL_ROWS // source.max_batch)):
-        (reply,) = source.client.query_batch_points(source.identity, [request])
-        rows, _present = stored_matrix(reply.points, source.user_vector, source.dim)
-        drawn |= {hit.id: row for hit, row in zip(reply.points, rows, strict=True) if row.any()}
-    return Entry.of(space, best_quantization(space, list(drawn.values())) if drawn else "binary")
+            self.searches.save(record.changed(active=self.searches.entry(), next=None))
 
 
 def _rounding(params: models.VectorParams) -> tuple[float, float]:
@@ -418,13 +332,6 @@ def _contents(ids: Sequence[Id], points: list[Any]) -> dict[Id, Any]:
 
 def _present(batch: Batch) -> Any:
     return np.ones(len(batch), dtype=bool) if batch.present is None else batch.present
-
-
-def _tuned(entry: Entry, candidates: int, k: int) -> Entry:
-    counts = {"candidates": candidates, "k": k}
-    return entry.model_copy(
-        update={name: check_count(name, n, 1, MAX_CANDIDATES) for name, n in counts.items()}
-    )
 
 
 def _covers(found: Any, wanted: Any) -> bool:

@@ -1,23 +1,29 @@
 """From a STORE address or a user's client to a blocking, unwrapped client."""
 
+import contextlib
+import logging
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from qdrant_client import AsyncQdrantClient, QdrantClient
+from qdrant_client import AsyncQdrantClient, QdrantClient, models
 from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
 
-from meanbit.adapters.qdrant.edge.client import EdgeClient
-from meanbit.adapters.qdrant.edge.shard import WrappedShard
-from meanbit.adapters.qdrant.flow import Flow, T, run
-from meanbit.adapters.qdrant.wrapper.client import BlockingClient, Wrapper, is_local_mode, unwrap
-from meanbit.core.errors import InputError
+from meanbit.adapters.qdrant._internals import server_url
+from meanbit.adapters.qdrant.api import Api, BlockingClient
+from meanbit.adapters.qdrant.stored import fence, schema
+from meanbit.adapters.qdrant.wrapper.client import Wrapper, unwrap
+from meanbit.core.errors import CheckFailed, InputError
 
+_log = logging.getLogger("meanbit")
 KEY_VARIABLE = "QDRANT_API_KEY"
 _TIMEOUT_SECONDS = 60
+_STALL_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -27,47 +33,62 @@ class Connection:
     close: Callable[[], None]
     folder: Path | None = None
     """Where it writes, if that is on this machine."""
-    is_local: bool = False
-    """The client's local mode, which searches exactly and serves one thread."""
     default: str | None = None
-    """The shard that an address points at."""
+    """The collection that an address points at."""
 
-    @property
-    def edge(self) -> EdgeClient | None:
-        return self.client if isinstance(self.client, EdgeClient) else None
+    @cached_property
+    def api(self) -> Api:
+        return Api(self.client)
 
-    def run(self, flow: Flow[T]) -> T:
-        return run(self.client, flow)
+    @contextlib.contextmanager
+    def holding_writers(self, name: str) -> Iterator[Callable[[], bool]]:
+        """Gives a function that tells whether there is still time to write."""
+        with fence.raised(self.client, name):
+            deadline = time.monotonic() + fence.HOLD_SECONDS / 4
+            yield lambda: time.monotonic() <= deadline
+
+    def flush(self, name: str, *, index: bool) -> None:
+        """A server makes each write durable, and builds its indexes in the background."""
+        if index:
+            self._await_index(name)
+
+    def _await_index(self, name: str) -> None:
+        most, since = -1, time.monotonic()
+        while True:
+            info = self.client.get_collection(name)
+            graphs = len(schema.dense_vectors(info.config.params.vectors))
+            indexed = info.indexed_vectors_count or 0
+            if info.status == models.CollectionStatus.RED:
+                raise CheckFailed(f"Qdrant cannot optimise {name!r}: {info.optimizer_status}")
+            # Under constant writes a collection may never turn green.
+            if info.status == "green" or indexed >= (graphs - 0.05) * (info.points_count or 0):
+                return
+            if info.status == models.CollectionStatus.GREY:
+                nudge = models.OptimizersConfigDiff()
+                self.client.update_collection(name, optimizers_config=nudge)
+            if indexed > most:
+                most, since = indexed, time.monotonic()
+            elif time.monotonic() - since > _STALL_SECONDS:
+                _log.warning("Qdrant is still optimising %r; searches may be slow", name)
+                return
+            time.sleep(0.5)
 
 
 def connect(address: str) -> Connection:
+    place = address.partition(":")[2]
+    return _to_server(place) if "://" in place else _to_local_mode(folder_in(address))
+
+
+def folder_in(address: str) -> Path:
     scheme, _, place = address.partition(":")
-    if "://" in place and scheme == "qdrant":
-        return _to_server(place)
     if "://" in place or "@" in place.partition(os.sep)[0] or not place:
         # The address is not repeated, since it may hold a password.
         raise InputError(f"give edge:FOLDER, qdrant:FOLDER or qdrant:https://HOST after {scheme}:")
-    folder = Path(place).expanduser().resolve()
-    return _to_shards(folder) if scheme == "edge" else _to_local_mode(folder)
-
-
-def to_shard(folder: Path) -> Connection:
-    """The shard need not exist yet."""
-    engine = EdgeClient(folder.parent)
-    return Connection(engine, f"edge:{folder}", engine.close, folder, default=folder.name)
+    return Path(place).expanduser().resolve()
 
 
 def borrow(given: Any) -> Connection:
     """Closing it leaves the user's client open, and makes their wrapper look afresh."""
-    if isinstance(given, WrappedShard):
-        folder = given._engine.root / given._name
-        engine = given._engine
-
-        def release() -> None:
-            engine.close(keep=given._name)
-            given._context.forget()
-
-        return Connection(engine, f"edge:{folder}", release, folder, default=given._name)
     raw = unwrap(given)
     if not isinstance(raw, QdrantClient | AsyncQdrantClient):
         raise InputError(
@@ -82,11 +103,10 @@ def borrow(given: Any) -> Connection:
         if isinstance(given, Wrapper):
             given._context.forget()
 
-    is_local = is_local_mode(raw)
     path = raw.init_options.get("path")
-    server = getattr(raw._client, "rest_uri", None)
+    server = server_url(raw)
     address = f"qdrant:{path or server}" if path or server else ""
-    return Connection(blocking or raw, address, close, path and Path(path), is_local)
+    return Connection(blocking or raw, address, close, path and Path(path))
 
 
 def _to_server(url: str) -> Connection:
@@ -126,13 +146,4 @@ def _to_local_mode(folder: Path) -> Connection:
         raise InputError(
             f"{folder} is open in another client. Close that, or pass it instead of the address"
         ) from error
-    return Connection(client, f"qdrant:{folder}", client.close, folder, is_local=True)
-
-
-def _to_shards(folder: Path) -> Connection:
-    if (folder / "segments").is_dir():
-        return to_shard(folder)
-    engine = EdgeClient(folder)
-    if not folder.is_dir() or not engine.get_collections().collections:
-        raise InputError(f"{folder} is neither an edge shard nor a folder of them. Check the path")
-    return Connection(engine, f"edge:{folder}", engine.close, folder)
+    return Connection(client, f"qdrant:{folder}", client.close, folder)

@@ -1,17 +1,18 @@
 """Choosing between Qdrant's two 1-bit quantizations, by trying both on its own engine."""
 
-import tempfile
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
-import qdrant_edge as qe
 from numpy.typing import ArrayLike
+from qdrant_client import models
 
-from meanbit.adapters.qdrant.edge.as_edge import to_edge
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored.points import stored_matrix
 from meanbit.adapters.qdrant.stored.record import Quantization
-from meanbit.adapters.qdrant.stored.schema import quantization_config
 from meanbit.core.arrays.exact import top_k
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats
 from meanbit.core.space.space import Space
 
 TRIAL_ROWS = 5000
@@ -28,6 +29,8 @@ def best_quantization(
     Draw `sample` from the whole collection: the rotation flatters binary codes on the rows that
     it was fitted on. Without queries, some rows of the sample stand in for them.
     """
+    from meanbit.adapters.qdrant.edge.trial import search_codes
+
     rows = space.check(sample)
     rows = rows[
         np.random.default_rng(0).permutation(sample_rows(len(rows), TRIAL_ROWS + _QUERIES, 0))
@@ -42,7 +45,7 @@ def best_quantization(
     if space.codec is None or len(rows) < _LEAST_ROWS:
         return "binary"
     truth = top_k(space.score(asked, rows), _K)
-    found = _search_codes(space.documents(rows), space.queries(asked))
+    found = search_codes(space.documents(rows), space.queries(asked), _K)
     recall = {
         kind: np.mean([np.isin(true, hits).mean() for true, hits in zip(truth, lists, strict=True)])
         for kind, lists in found.items()
@@ -50,37 +53,18 @@ def best_quantization(
     return "turbo" if recall["turbo"] > recall["binary"] else "binary"
 
 
-def _search_codes(documents: Floats, queries: Floats) -> dict[str, list[list[int]]]:
-    kinds = ("binary", "turbo")
-    vectors = {
-        kind: qe.EdgeVectorParams(
-            documents.shape[1],
-            qe.Distance.Dot,
-            quantization_config=to_edge(quantization_config(kind)),
-        )
-        for kind in kinds
-    }
-    # With no links the graph costs nothing to build, and every search is a scan of the codes.
-    config = qe.EdgeConfig(
-        vectors,
-        hnsw_config=qe.HnswIndexConfig(m=0, ef_construct=4, full_scan_threshold=10),
-        optimizers=qe.EdgeOptimizersConfig(indexing_threshold=1, default_segment_number=1),
+async def chosen_for(api: Api, name: str, vector: str, space: Space, page: int) -> Quantization:
+    """TurboQuant if the server has it and it measures better on this collection's vectors."""
+    if space.codec is None or api.is_local or not find_spec("qdrant_edge"):
+        return "binary"
+    if (await api.count(name)).count < TRIAL_ROWS or await schema.version_fault(api, schema.TURBO):
+        return "binary"
+    drawn: dict[Any, Any] = {}
+    request = models.QueryRequest(
+        query=models.SampleQuery(sample=models.Sample.RANDOM), limit=page, with_vector=[vector]
     )
-    params = qe.SearchParams(quantization=qe.QuantizationSearchParams(rescore=False))
-    with tempfile.TemporaryDirectory() as folder:
-        shard = qe.EdgeShard.create(folder, config)
-
-        def search(query: list[float], kind: str) -> list[int]:
-            request = qe.QueryRequest(_K, query=qe.Query.Nearest(query, kind), params=params)
-            return [int(hit.id) for hit in shard.query(request)]
-
-        try:
-            points = [
-                qe.Point(row, dict.fromkeys(kinds, each.tolist()))
-                for row, each in enumerate(documents)
-            ]
-            shard.update(qe.UpdateOperation.upsert_points(points))
-            shard.optimize()
-            return {kind: [search(query, kind) for query in queries.tolist()] for kind in kinds}
-        finally:
-            shard.close()
+    for _ in range(-(-TRIAL_ROWS // page)):
+        (reply,) = await api.query_batch_points(name, [request])
+        rows, _present = stored_matrix(reply.points, vector, space.dim)
+        drawn |= {hit.id: row for hit, row in zip(reply.points, rows, strict=True) if row.any()}
+    return best_quantization(space, list(drawn.values())) if drawn else "binary"

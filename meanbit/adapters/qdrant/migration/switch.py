@@ -5,8 +5,9 @@ from typing import Any
 from qdrant_client import models
 
 from meanbit.adapters.contract import Move
-from meanbit.adapters.qdrant.flow import Flow, call
-from meanbit.adapters.qdrant.stored import added_vector, companion
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import added_vector
+from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import Entry, Record
 from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, record_of
 from meanbit.core.errors import InputError, SpaceError
@@ -14,14 +15,14 @@ from meanbit.core.errors import InputError, SpaceError
 _FOLLOWS = f"Wrapped clients follow within {REFRESH_SECONDS:g} seconds."
 
 
-def aliases_to_move(move: Move) -> Flow[list[str]]:
+async def aliases_to_move(api: Api, move: Move) -> list[str]:
     """Every alias of the source moves, or its writers would be split between two collections."""
-    aliases = yield from _aliases()
+    aliases = await _aliases(api)
     moved = [alias for alias, owner in aliases.items() if owner in (move.source, move.target)]
     new = move.alias or (None if moved else f"{move.name}-live")
     if new is None or new in moved:
         return moved
-    if new in aliases or (yield call("collection_exists", new)):
+    if new in aliases or (await api.collection_exists(new)):
         raise InputError(
             f"the name {new!r} is taken, and an alias cannot replace a collection. Give a free "
             f"one as `alias`, such as {new + '-live'!r}, and make applications use it"
@@ -29,9 +30,9 @@ def aliases_to_move(move: Move) -> Flow[list[str]]:
     return [new, *moved]
 
 
-def to_target(move: Move) -> Flow[list[str]]:
-    moved = yield from aliases_to_move(move)
-    yield from _point(moved, move.target)
+async def to_target(api: Api, move: Move) -> list[str]:
+    moved = await aliases_to_move(api, move)
+    await _point(api, moved, move.target)
     told = [f"The alias {alias!r} now means {move.target!r}." for alias in moved]
     if move.name == move.source:
         told.append(
@@ -41,42 +42,42 @@ def to_target(move: Move) -> Flow[list[str]]:
     return told
 
 
-def to_source(move: Move) -> Flow[list[str]]:
-    moved = [alias for alias, owner in (yield from _aliases()).items() if owner == move.target]
-    yield from _point(moved, move.source)
+async def to_source(api: Api, move: Move) -> list[str]:
+    moved = [alias for alias, owner in (await _aliases(api)).items() if owner == move.target]
+    await _point(api, moved, move.source)
     return [f"The alias {alias!r} now means {move.source!r}." for alias in moved]
 
 
-def serve(move: Move) -> Flow[list[str]]:
+async def serve(api: Api, move: Move) -> list[str]:
     name = move.target
-    record = yield from _record(name)
+    record = await _record(api, name)
     entry = _find(record, move.fingerprint)
     if record is None or entry is None:
         raise SpaceError(f"{name!r} does not have this migration's vector. Run migrate again")
-    yield from companion.save_record(name, Record(vector=record.vector, active=entry))
-    yield from added_vector.drop_other_vectors(name, [entry.name])
+    await Companion(api, name).save_record(Record(vector=record.vector, active=entry))
+    await added_vector.drop_other_vectors(api, name, [entry.name])
     if record.active is not None and record.active is not entry:
-        yield from companion.delete_space(name, record.active.fingerprint)
-    yield from added_vector.place(name, record.vector)
+        await Companion(api, name).delete_space(record.active.fingerprint)
+    await added_vector.place(api, name, record.vector)
     return [f"{name!r} is searched by our vector, and its original vector is on disk.", _FOLLOWS]
 
 
-def withdraw(move: Move) -> Flow[list[str]]:
+async def withdraw(api: Api, move: Move) -> list[str]:
     """For a refit, the older vector has been filled again by now."""
     name, memo, older = move.target, move.memo or {}, None
-    record = yield from _record(name)
+    record = await _record(api, name)
     if record is not None:
         leaving = _find(record, move.fingerprint)
         older = next((entry for entry in record.entries if entry is not leaving), None)
         older = older and older.model_copy(update=memo.get("tuning") or {})
         # The record names the vector until that is gone, so wrappers never find it unexplained.
         both = Record(vector=record.vector, active=older, next=leaving)
-        yield from companion.save_record(name, both)
-        yield from added_vector.drop_other_vectors(name, [older.name] if older else [])
-        yield from companion.save_record(name, both.changed(next=None) if older else None)
-    yield from companion.delete_space(name, move.fingerprint)
+        await Companion(api, name).save_record(both)
+        await added_vector.drop_other_vectors(api, name, [older.name] if older else [])
+        await Companion(api, name).save_record(both.changed(next=None) if older else None)
+    await Companion(api, name).delete_space(move.fingerprint)
     if memo.get("placement"):
-        yield from added_vector.place(name, move.vector or "", memo["placement"])
+        await added_vector.place(api, name, move.vector or "", memo["placement"])
     if older is None:
         return [f"{name!r} is a plain collection again, with every write since.", _FOLLOWS]
     return [
@@ -86,8 +87,8 @@ def withdraw(move: Move) -> Flow[list[str]]:
     ]
 
 
-def _record(name: str) -> Flow[Record | None]:
-    return record_of(name, (yield call("get_collection", name)))
+async def _record(api: Api, name: str) -> Record | None:
+    return record_of(name, (await api.get_collection(name)))
 
 
 def _find(record: Record | None, fingerprint: str) -> Entry | None:
@@ -95,12 +96,12 @@ def _find(record: Record | None, fingerprint: str) -> Entry | None:
     return next((entry for entry in entries if entry.fingerprint == fingerprint), None)
 
 
-def _aliases() -> Flow[dict[str, str]]:
-    listed = yield "get_aliases", {}
+async def _aliases(api: Api) -> dict[str, str]:
+    listed = await api.get_aliases()
     return {each.alias_name: each.collection_name for each in listed.aliases}
 
 
-def _point(aliases: list[str], collection: str) -> Flow[None]:
+async def _point(api: Api, aliases: list[str], collection: str) -> None:
     # Creating an alias that exists repoints it, so no name is ever unbound.
     changes: list[Any] = [
         models.CreateAliasOperation(
@@ -109,4 +110,4 @@ def _point(aliases: list[str], collection: str) -> Flow[None]:
         for alias in aliases
     ]
     if changes:
-        yield "update_collection_aliases", {"change_aliases_operations": changes}
+        await api.update_collection_aliases(changes)

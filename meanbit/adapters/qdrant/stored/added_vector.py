@@ -4,29 +4,31 @@ from typing import Any
 
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
-from meanbit.adapters.qdrant.stored import companion, schema
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import KEY, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector
 
 
-def create(
-    name: str, settings: dict[str, Any], record: Record, ours: AddedVector | None
-) -> Flow[Any]:
+async def create(
+    api: Api, name: str, settings: dict[str, Any], record: Record, ours: AddedVector | None
+) -> Any:
     """Create a collection with our vector and record. The Space is stored first."""
     vectors = schema.dense_vectors(settings["vectors_config"])
-    yield from companion.create(name, settings.get("replication_factor"))
+    companion = Companion(api, name)
+    await companion.create(settings.get("replication_factor"))
     if ours is not None:
-        yield from companion.save_space(name, ours.space)
+        await companion.save_space(ours.space)
         vectors[ours.name] = schema.our_params(ours.space, ours.entry, vectors[record.vector])
-    yield from companion.save_spare_record(name, record)
+    await companion.save_spare_record(record)
     metadata = {**(settings.get("metadata") or {}), KEY: record.stored()}
     changes = {"vectors_config": vectors, "metadata": metadata}
-    return (yield call("create_collection", name, **{**settings, **changes}))
+    return await api.create_collection(name, **{**settings, **changes})
 
 
-def add_vector(name: str, ours: AddedVector) -> Flow[None]:
-    vectors = yield from vectors_of(name)
+async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
+    vectors = await vectors_of(api, name)
     params = schema.our_params(ours.space, ours.entry, vectors[ours.user_vector])
     if ours.name not in vectors:
         dense = models.DenseVectorConfig(
@@ -35,7 +37,7 @@ def add_vector(name: str, ours: AddedVector) -> Flow[None]:
             datatype=models.VectorStorageDatatype(schema.datatype(params)),
         )
         config = models.DenseVectorNameConfig(dense=dense)
-        yield call("create_vector_name", name, vector_name=ours.name, vector_name_config=config)
+        await api.create_vector_name(name, vector_name=ours.name, vector_name_config=config)
     if ours.name not in vectors or vectors[ours.name].on_disk is None:
         # Creation takes neither quantization nor placement.
         rest = models.VectorParamsDiff(
@@ -43,24 +45,26 @@ def add_vector(name: str, ours: AddedVector) -> Flow[None]:
             quantization_config=params.quantization_config,
             on_disk=params.on_disk,
         )
-        yield call("update_collection", name, vectors_config={ours.name: rest})
+        await api.update_collection(name, vectors_config={ours.name: rest})
 
 
-def drop_other_vectors(name: str, keep: list[str]) -> Flow[None]:
-    for each in (yield from vectors_of(name)):
+async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:
+    for each in await vectors_of(api, name):
         if fingerprint_in(each) and each not in keep:
-            yield call("delete_vector_name", name, vector_name=each)
+            await api.delete_vector_name(name, vector_name=each)
 
 
-def place(name: str, user_vector: str, placement: dict[str, Any] | None = None) -> Flow[None]:
+async def place(
+    api: Api, name: str, user_vector: str, placement: dict[str, Any] | None = None
+) -> None:
     """Keep the user's vector as `placement` says, by default on disk."""
-    params = (yield from vectors_of(name))[user_vector]
+    params = (await vectors_of(api, name))[user_vector]
     fields = schema.to_disk(params) if placement is None else placement
     if any(getattr(params, field) != value for field, value in fields.items()):
         change = models.VectorParamsDiff(**fields)
-        yield call("update_collection", name, vectors_config={user_vector: change})
+        await api.update_collection(name, vectors_config={user_vector: change})
 
 
-def vectors_of(name: str) -> Flow[dict[str, models.VectorParams]]:
-    info = yield call("get_collection", name)
+async def vectors_of(api: Api, name: str) -> dict[str, models.VectorParams]:
+    info = await api.get_collection(name)
     return schema.dense_vectors(info.config.params.vectors)

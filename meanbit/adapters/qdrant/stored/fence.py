@@ -9,12 +9,14 @@ fence to come down, and sends the write again.
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import PAUSE, Flow, T, call
+from meanbit.adapters.qdrant.api import Api
+
+T = TypeVar("T")
 
 KEY = "meanbit-fence"
 LEASE_SECONDS = 0.2
@@ -41,22 +43,24 @@ class Sighting(NamedTuple):
         return time.time() < self.until
 
 
-def look(name: str) -> Flow[Sighting]:
+async def look(api: Api, name: str) -> Sighting:
     at = time.monotonic()
-    return Sighting.of((yield call("get_collection", name)), at)
+    return Sighting.of((await api.get_collection(name)), at)
 
 
-def respecting(sightings: dict[str, Sighting], name: str, write: Callable[[], Flow[T]]) -> Flow[T]:
+async def respecting(
+    api: Api, sightings: dict[str, Sighting], name: str, write: Callable[[], Awaitable[T]]
+) -> T:
     """Repeat a write until no fence has stood while it ran."""
-    before = sightings.get(name) or (yield from look(name))
+    before = sightings.get(name) or (await look(api, name))
     while True:
         while before.is_up:
-            yield PAUSE, {"delay": LEASE_SECONDS / 4}
-            before = yield from look(name)
-        reply = yield from write()
+            await api.pause(LEASE_SECONDS / 4)
+            before = await look(api, name)
+        reply = await write()
         after = sightings.get(name, before)
         if time.monotonic() - after.at >= LEASE_SECONDS or after.at < before.at:
-            after = yield from look(name)
+            after = await look(api, name)
         sightings[name] = after
         if after.token == before.token:
             return reply

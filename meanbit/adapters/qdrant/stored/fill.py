@@ -2,16 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
+from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.stored.points import stored_matrix
 from meanbit.adapters.qdrant.stored.state import AddedVector, Setup
 from meanbit.core.arrays.exact import lengths
+from meanbit.core.arrays.sampling import Reservoir
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed
 from meanbit.core.space.transform import needs_direction
@@ -45,44 +46,52 @@ def by_shard_key(keys: Iterable[Any]) -> dict[Any, list[int]]:
     return groups
 
 
-def put(
+async def put(
+    api: Api,
     name: str,
     ours: AddedVector,
     ids: Sequence[Any],
     keys: Sequence[Any],
     encoded: Floats,
     wanted: Any,
-) -> Flow[None]:
+) -> None:
     """Set our vector where it is wanted and remove it elsewhere. Points may have been deleted."""
     for key, rows in by_shard_key(keys).items():
         while rows:
             try:
-                yield from _put(name, ours, ids, key, rows, encoded, wanted)
+                await _put(api, name, ours, ids, key, rows, encoded, wanted)
                 break
             except Exception:
                 listed = [ids[row] for row in rows]
-                found = yield call("retrieve", name, ids=listed, with_payload=False)
+                found = await api.retrieve(name, ids=listed, with_payload=False)
                 alive = {point.id for point in found}
                 if len(alive) == len(rows):
                     raise
                 rows = [row for row in rows if ids[row] in alive]
 
 
-def _put(
-    name: str, ours: AddedVector, ids: Any, key: Any, rows: list[int], encoded: Floats, wanted: Any
-) -> Flow[None]:
+async def _put(
+    api: Api,
+    name: str,
+    ours: AddedVector,
+    ids: Any,
+    key: Any,
+    rows: list[int],
+    encoded: Floats,
+    wanted: Any,
+) -> None:
     points = [
         models.PointVectors.model_construct(id=ids[row], vector={ours.name: encoded[row].tolist()})
         for row in rows
         if wanted[row]
     ]
     if points:
-        yield call("update_vectors", name, points=points, shard_key_selector=key)
+        await api.update_vectors(name, points=points, shard_key_selector=key)
     if bare := [ids[row] for row in rows if not wanted[row]]:
-        yield call("delete_vectors", name, vectors=[ours.name], points=bare, shard_key_selector=key)
+        await api.delete_vectors(name, vectors=[ours.name], points=bare, shard_key_selector=key)
 
 
-def drop_outdated(setup: Setup, method: str, sent: dict[str, Any]) -> Flow[None]:
+async def drop_outdated(api: Api, setup: Setup, method: str, sent: dict[str, Any]) -> None:
     """After a write: remove our vector where the user's was updated without it."""
     updates = [
         (each.update_vectors.points, each.update_vectors.shard_key)
@@ -96,20 +105,15 @@ def drop_outdated(setup: Setup, method: str, sent: dict[str, Any]) -> Flow[None]
         if ids:
             only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
             removal = {"vectors": [ours.name], "points": only, "shard_key_selector": shard_key}
-            yield call("delete_vectors", setup.name, **removal)
+            await api.delete_vectors(setup.name, **removal)
 
 
-def walk(
-    name: str,
-    vectors: list[str],
-    visit: Callable[[list[Any]], Flow[Any]],
-    only: models.Filter | None = None,
-) -> Flow[None]:
-    """Visit the points a page at a time, until they end or `visit` returns true."""
+async def pages(
+    api: Api, name: str, vectors: list[str], only: models.Filter | None = None
+) -> AsyncIterator[list[Any]]:
     cursor = None
     while True:
-        points, cursor = yield call(
-            "scroll",
+        points, cursor = await api.scroll(
             name,
             scroll_filter=only,
             limit=PAGE,
@@ -117,46 +121,50 @@ def walk(
             with_payload=False,
             with_vectors=vectors,
         )
-        if (yield from visit(points)) or cursor is None:
+        yield points
+        if cursor is None:
             return
 
 
-def fill(
+async def sample(api: Api, name: str, vector: str, dim: int, most: int) -> Reservoir:
+    """A uniform sample of the vectors that are not zero."""
+    drawn = Reservoir(most)
+    only = models.Filter(must=[models.HasVectorCondition(has_vector=vector)])
+    async for points in pages(api, name, [vector], only):
+        rows, _ = stored_matrix(points, vector, dim)
+        if rows.any():
+            drawn.add(rows[rows.any(axis=1)])
+    return drawn
+
+
+async def fill(
+    api: Api,
     name: str,
     ours: AddedVector,
     only: models.Filter | None = None,
-    then: Callable[[Floats], Flow[None]] | None = None,
-) -> Flow[int]:
+    then: Callable[[Floats], Awaitable[None]] | None = None,
+) -> int:
     """Put our vector right on the points that match, and return how many needed it.
 
     `then` is given the user's vectors of each group that was encoded.
     """
     vectors = [ours.user_vector, ours.name]
-    mended = set()
 
-    def mend(points: list[Any]) -> Flow[None]:
+    async def mend(points: list[Any]) -> int:
+        mended: set[Any] = set()
         for _ in range(_MAX_ROUNDS):
             originals, present = stored_matrix(points, ours.user_vector, ours.space.dim)
             rows = np.flatnonzero(stale(ours, points, originals, present))
             if not len(rows):
-                return
+                return len(mended)
             ids, keys = [points[row].id for row in rows], [points[row].shard_key for row in rows]
             encoded, wanted = ours.expected(originals[rows], present[rows])
-            yield from put(name, ours, ids, keys, encoded, wanted)
+            await put(api, name, ours, ids, keys, encoded, wanted)
             if then is not None:
-                yield from then(originals[rows[wanted]])
+                await then(originals[rows[wanted]])
             mended.update(ids)
             # A live write may have landed between our read and our write.
-            points = yield call("retrieve", name, ids=ids, with_payload=False, with_vectors=vectors)
+            points = await api.retrieve(name, ids=ids, with_payload=False, with_vectors=vectors)
         raise CheckFailed(f"points of {name!r} change faster than they can be encoded. Try again")
 
-    count = 0
-
-    def visit(points: list[Any]) -> Flow[None]:
-        nonlocal count
-        yield from mend(points)
-        count += len(mended)
-        mended.clear()
-
-    yield from walk(name, vectors, visit, only)
-    return count
+    return sum([await mend(points) async for points in pages(api, name, vectors, only)])

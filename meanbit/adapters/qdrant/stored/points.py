@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow
+from meanbit.adapters.qdrant import _internals
 from meanbit.adapters.qdrant.stored.record import fingerprint_in
 from meanbit.adapters.qdrant.stored.state import Context, Setup
 from meanbit.core.checks import Floats
@@ -82,7 +82,7 @@ def of_batch(batch: models.Batch) -> list[models.PointStruct]:
     ]
 
 
-def embed(context: Context, inputs: Sequence[Any], *, is_query: bool) -> Flow[list[Any]]:
+def embed(context: Context, inputs: Sequence[Any], *, is_query: bool) -> list[Any]:
     """Turn Document, Image and InferenceObject into vectors, with the client's own models."""
     rows = [row for row, each in enumerate(inputs) if isinstance(each, INFERRED)]
     embedded = list(inputs)
@@ -94,7 +94,7 @@ def embed(context: Context, inputs: Sequence[Any], *, is_query: bool) -> Flow[li
             "server, where it cannot be centred. Embed it first, or turn cloud_inference off"
         )
     wrapped = [models.NearestQuery(nearest=inputs[row]) for row in rows]
-    replies = yield "_embed_models", {"raw_models": wrapped, "is_query": is_query}
+    replies = _internals.embedded(context.api.client, wrapped, is_query=is_query)
     for row, reply in zip(rows, replies, strict=True):
         embedded[row] = reply.nearest
     return embedded
@@ -118,15 +118,15 @@ def attach(
     structs: Sequence[Any],
     first: int = 0,
     carried: list[Floats] | None = None,
-) -> Flow[Iterator[dict[str, Any]]]:
-    """Each point's vectors, with ours where it can stand for user_vector. All are checked first.
+) -> Iterator[dict[str, Any]]:
+    """Each point's vectors, with ours where it can stand for the user's. All are checked first.
 
     The user's vectors are added to `carried`, as one matrix.
     """
     user_vector = setup.user_vector
     given = [vector_of(each, user_vector) for each in structs]
     rows = [row for row, each in enumerate(given) if each is not None]
-    found = yield from embed(context, [given[row] for row in rows], is_query=False)
+    found = embed(context, [given[row] for row in rows], is_query=False)
     encoded = []
     if rows:
         matrix = check(setup, found, first)
@@ -135,7 +135,8 @@ def attach(
         for ours in setup.written:
             vectors, wanted = ours.expected(matrix)
             encoded.append((ours.name, zip(vectors, wanted.tolist(), strict=True)))
-            context.wrote_strays |= not wanted.all()
+            if not wanted.all():
+                context.wrote_strays.add(ours.name)
         if context.monitor is not None and setup.active:
             context.monitor.observe_writes(setup.active.space, matrix, source=setup.name)
 

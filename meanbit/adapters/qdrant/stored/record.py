@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from meanbit.core.errors import SpaceError
+from meanbit.core.recall.effort import candidates_for
 from meanbit.core.space.space import Space
 
 KEY = "meanbit"
@@ -66,8 +67,7 @@ class Entry(BaseModel):
         return f"meanbit-{self.fingerprint}"
 
     def candidates_for(self, k: int) -> int:
-        """Fewer hits keep the whole pool, since recall per candidate falls with k."""
-        return max(k, self.candidates, min(-(-self.candidates * k // self.k), MAX_CANDIDATES))
+        return max(k, min(candidates_for(self, k), MAX_CANDIDATES))
 
 
 class Record(BaseModel):

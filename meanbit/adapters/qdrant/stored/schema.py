@@ -8,7 +8,7 @@ from google.protobuf.message import Message  # type: ignore[import-untyped]
 from pydantic import BaseModel
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow
+from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.stored import fence
 from meanbit.adapters.qdrant.stored.record import KEY, Entry, fingerprint_in
 from meanbit.core.checks import Metric
@@ -122,7 +122,7 @@ def check_fits(space: Space | PendingSpace, params: models.VectorParams) -> None
         )
 
 
-def our_params(space: Space, entry: Entry, user_vector: models.VectorParams) -> models.VectorParams:
+def our_params(space: Space, entry: Entry, source: models.VectorParams) -> models.VectorParams:
     # A distance near zero is the root of a cosine's rounding error, which float16 would show.
     # So would the close scores of rows that a few columns decide.
     exacting = space.scores == "centred" and (space.metric == "euclid" or space.shortlist_share)
@@ -130,7 +130,7 @@ def our_params(space: Space, entry: Entry, user_vector: models.VectorParams) -> 
         size=space.width,
         distance=models.Distance.DOT,
         datatype=models.Datatype.FLOAT32 if exacting else models.Datatype.FLOAT16,
-        hnsw_config=user_vector.hnsw_config,
+        hnsw_config=source.hnsw_config,
         quantization_config=quantization_config(entry.quantization),
         on_disk=entry.quantization != "none",
     )
@@ -183,10 +183,10 @@ def most_scanned(config: models.CollectionConfig, name: str) -> int:
     return kilobytes * 1024 // (4 * params.size) - 1
 
 
-def version_fault(need: tuple[tuple[int, int], str]) -> Flow[str | None]:
+async def version_fault(api: Api, need: tuple[tuple[int, int], str]) -> str | None:
     """What to tell the user if the server is too old for this."""
     (major, minor), purpose = need
-    info = yield "info", {}
+    info = await api.info()
     found = re.match(r"v?(\d+)\.(\d+)", info.version)
     if info.title == EDGE_TITLE or not found or (int(found[1]), int(found[2])) >= (major, minor):
         return None
@@ -196,6 +196,6 @@ def version_fault(need: tuple[tuple[int, int], str]) -> Flow[str | None]:
     )
 
 
-def require_version(need: tuple[tuple[int, int], str]) -> Flow[None]:
-    if fault := (yield from version_fault(need)):
+async def require_version(api: Api, need: tuple[tuple[int, int], str]) -> None:
+    if fault := (await version_fault(api, need)):
         raise InputError(fault)

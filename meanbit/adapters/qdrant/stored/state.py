@@ -2,18 +2,19 @@
 
 import copy
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 from qdrant_client import models
 
+from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.failures import is_transient
-from meanbit.adapters.qdrant.flow import Flow, T, call
-from meanbit.adapters.qdrant.stored import companion, fence, schema
+from meanbit.adapters.qdrant.stored import fence, schema
+from meanbit.adapters.qdrant.stored.companion import Companion, real_name
 from meanbit.adapters.qdrant.stored.record import (
     KEY,
     MAX_CANDIDATES,
@@ -31,6 +32,8 @@ from meanbit.core.space.space import Space
 
 if TYPE_CHECKING:
     from meanbit.core.analysis.drift import DriftMonitor
+
+T = TypeVar("T")
 
 REFRESH_SECONDS = 5.0
 _CENTRAL = 0.8
@@ -136,24 +139,23 @@ def record_of(name: str, info: models.CollectionInfo) -> Record | None:
     return record
 
 
-def has_strays(name: str, ours: AddedVector, consistency: Any = None) -> Flow[bool]:
+async def has_strays(api: Api, name: str, ours: AddedVector, consistency: Any = None) -> bool:
     """Qdrant's quick, inexact counts cannot tell: a deleted point hides a stray from them."""
     look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
-    return bool((yield call("scroll", name, limit=1, **look))[0])
+    return bool((await api.scroll(name, limit=1, **look))[0])
 
 
 @dataclass
 class Context:
-    """What the flows of one wrapper share."""
+    """A client, and what the calls of one wrapper share."""
 
+    api: Api
     monitor: "DriftMonitor | None" = None
-    cloud_inference: bool = False
     unwrapped_writers: bool = True
     refresh: float = REFRESH_SECONDS
-    local_mode: bool = False
-    wrote_strays: bool = False
     sole_user: bool = False
     """Whether no other process can have the collection open, as with an edge shard."""
+    wrote_strays: set[str] = field(default_factory=set)
     next_freeze_attempt: dict[str, int] = field(default_factory=dict)
     watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
@@ -162,53 +164,60 @@ class Context:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the options, and reads all else afresh."""
-        options = self.cloud_inference, self.unwrapped_writers, self.refresh, self.local_mode
-        return Context, (self.monitor, *options)
+        return Context, (self.api, self.monitor, self.unwrapped_writers, self.refresh)
 
     def __deepcopy__(self, memo: Any) -> "Context":
         """It reports to the same monitor."""
-        return copy.copy(self)
+        api = copy.deepcopy(self.api, memo)
+        return Context(api, self.monitor, self.unwrapped_writers, self.refresh)
+
+    @property
+    def cloud_inference(self) -> bool:
+        return getattr(self.api.client, "cloud_inference", False)
 
     def forget(self) -> None:
         """Any name may be an alias of the collection that changed, so all are read again."""
-        self._setups = {name: (0.0, setup) for name, (_, setup) in list(self._setups.items())}
+        self._setups |= {name: (0.0, setup) for name, (_, setup) in list(self._setups.items())}
 
-    def setup(self, name: str, *, fresh: bool = False) -> Flow[Setup]:
+    async def setup(self, name: str, *, fresh: bool = False) -> Setup:
         expiry, setup = self._setups.get(name, (0.0, None))
         now = time.monotonic()
         if setup is None or fresh or now >= expiry:
-            setup = yield from self._load(name)
+            setup = await self._load(name)
             if len(self._setups) >= _MAX_CACHED:
-                self._setups, self._fences = {}, {}
+                self._setups.clear()
+                self._fences.clear()
             self._setups[name] = (now + self.refresh, setup)
         return setup
 
-    def attempt(
-        self, name: str, job: Callable[[Setup], Flow[T]], *, fresh: bool = False
-    ) -> Flow[T]:
+    async def attempt(
+        self, name: str, job: Callable[[Setup], Awaitable[T]], *, fresh: bool = False
+    ) -> T:
         """Run `job`, and once more if it failed because the collection's Space had changed."""
-        setup = yield from self.setup(name, fresh=fresh)
+        setup = await self.setup(name, fresh=fresh)
         try:
-            return (yield from job(setup))
+            return await job(setup)
         except Exception as error:
             if is_transient(error):
                 raise
-            current = yield from self.setup(name, fresh=True)
+            current = await self.setup(name, fresh=True)
             if current.record == setup.record:
                 raise
-        return (yield from job(current))
+        return await job(current)
 
-    def write(self, name: str, job: Callable[[Setup], Flow[T]], *, fresh: bool = False) -> Flow[T]:
+    async def write(
+        self, name: str, job: Callable[[Setup], Awaitable[T]], *, fresh: bool = False
+    ) -> T:
         """`attempt`, for a job that writes."""
-        yield from self.setup(name, fresh=fresh)
-        return (yield from self.past_merges(name, lambda: self.attempt(name, job)))
+        await self.setup(name, fresh=fresh)
+        return await self.past_merges(name, lambda: self.attempt(name, job))
 
-    def past_merges(self, name: str, write: Callable[[], Flow[T]]) -> Flow[T]:
-        return write() if self.sole_user else fence.respecting(self._fences, name, write)
+    def past_merges(self, name: str, write: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        return write() if self.sole_user else fence.respecting(self.api, self._fences, name, write)
 
-    def _load(self, name: str) -> Flow[Setup]:
+    async def _load(self, name: str) -> Setup:
         asked = time.monotonic()
-        info = yield call("get_collection", name)
+        info = await self.api.get_collection(name)
         self._fences[name] = fence.Sighting.of(info, asked)
         record = record_of(name, info)
         if record is None:
@@ -218,8 +227,8 @@ class Context:
         for entry in record.entries:
             space = self._spaces.get(entry.fingerprint)
             if space is None:
-                owner = yield from companion.real_name(name)
-                space = yield from companion.load_space(owner, entry.fingerprint)
+                owner = await real_name(self.api, name)
+                space = await Companion(self.api, owner).load_space(entry.fingerprint)
                 self._spaces[entry.fingerprint] = space
             expected = Entry.of(space)
             if (entry.mean, entry.scores) != (expected.mean, expected.scores):
@@ -235,7 +244,7 @@ class Context:
         # Even wrapped writers leave our vector out where it cannot stand for a point.
         if active and not (self.unwrapped_writers or limits.require_tenant_filter):
             may_have_strays = active.entry.scores == "original" and (
-                yield from has_strays(name, active)
+                await has_strays(self.api, name, active)
             )
         return Setup(
             name,

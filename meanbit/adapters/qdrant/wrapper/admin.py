@@ -1,13 +1,15 @@
-"""Managing collections through the wrapper. Each function is the flow of a client method."""
+"""Managing collections through the wrapper. Each function is the client method of its name."""
 
+import functools
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
-from meanbit.adapters.qdrant.stored import added_vector, companion, schema
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import added_vector, schema
+from meanbit.adapters.qdrant.stored.companion import SUFFIX, Companion
 from meanbit.adapters.qdrant.stored.record import KEY, Entry, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context
 from meanbit.core.checks import check_choice
@@ -16,33 +18,35 @@ from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
 
 Arguments = dict[str, Any]
+Method = Callable[[Context, str, Arguments], Coroutine[Any, Any, Any]]
+"""Takes the collection's name apart from the other arguments."""
 
 
-def create_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    settings, record, ours = yield from _planned(arguments)
+async def create_collection(context: Context, name: str, arguments: Arguments) -> Any:
+    settings, record, ours = await _planned(context.api, arguments)
     context.forget()
-    if record is None or (yield call("collection_exists", name)):
+    if record is None or (await context.api.collection_exists(name)):
         # If the name is taken, this raises the client's own error and the companion is untouched.
-        return (yield call("create_collection", name, **settings))
-    return (yield from added_vector.create(name, settings, record, ours))
+        return await context.api.create_collection(name, **settings)
+    return await added_vector.create(context.api, name, settings, record, ours)
 
 
-def recreate_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    yield from _planned(arguments)
-    yield from delete_collection(context, name, {"timeout": arguments.get("timeout")})
-    return (yield from create_collection(context, name, arguments))
+async def recreate_collection(context: Context, name: str, arguments: Arguments) -> Any:
+    await _planned(context.api, arguments)
+    await delete_collection(context, name, {"timeout": arguments.get("timeout")})
+    return await create_collection(context, name, arguments)
 
 
-def delete_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    deleted = yield call("delete_collection", name, **arguments)
+async def delete_collection(context: Context, name: str, arguments: Arguments) -> Any:
+    deleted = await context.api.delete_collection(name, **arguments)
     context.forget()
-    if deleted and (yield from companion.exists(name)):
-        yield call("delete_collection", name + companion.SUFFIX)
+    if deleted and (await Companion(context.api, name).exists()):
+        await context.api.delete_collection(name + SUFFIX)
     return deleted
 
 
-def get_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    info = yield call("get_collection", name, **arguments)
+async def get_collection(context: Context, name: str, arguments: Arguments) -> Any:
+    info = await context.api.get_collection(name, **arguments)
     info = info.model_copy(deep=True)
     vectors = schema.users_vectors(info.config.params.vectors)
     if vectors:
@@ -52,52 +56,51 @@ def get_collection(context: Context, name: str, arguments: Arguments) -> Flow[An
     return info
 
 
-def get_collections(context: Context, _: str, arguments: Arguments) -> Flow[Any]:
-    reply = yield "get_collections", arguments
-    kept = [each for each in reply.collections if not each.name.endswith(companion.SUFFIX)]
+async def get_collections(context: Context, _: str, arguments: Arguments) -> Any:
+    reply = await context.api.get_collections(**arguments)
+    kept = [each for each in reply.collections if not each.name.endswith(SUFFIX)]
     return reply.model_copy(update={"collections": kept})
 
 
-def update_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+async def update_collection(context: Context, name: str, arguments: Arguments) -> Any:
     _refuse_ours(arguments)
-    reply = yield call("update_collection", name, **arguments)
+    reply = await context.api.update_collection(name, **arguments)
     context.forget()
     return reply
 
 
-def delete_vector_name(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    setup = yield from context.setup(name, fresh=True)
+async def delete_vector_name(context: Context, name: str, arguments: Arguments) -> Any:
+    setup = await context.setup(name, fresh=True)
     vector = arguments["vector_name"]
     if setup.record and (vector == setup.user_vector or fingerprint_in(vector)):
         raise InputError(
             f"delete_vector_name: {name!r} is searched through {vector!r}. Roll the migration "
             "back first, or delete the collection"
         )
-    return (yield call("delete_vector_name", name, **arguments))
+    return await context.api.delete_vector_name(name, **arguments)
 
 
-def then_forget(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]:
+def then_forget(method: str) -> Method:
     """For methods after which a name may mean another collection, or other contents."""
 
-    def flow(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+    async def call(context: Context, name: str, arguments: Arguments) -> Any:
+        named = {"collection_name": name} if name else {}
         try:
-            return (yield call(method, name, **arguments) if name else (method, arguments))
+            return await getattr(context.api, method)(**named, **arguments)
         finally:
             context.forget()
 
-    return flow
+    return call
 
 
-def past_merges(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]:
+def past_merges(method: str) -> Method:
     """For writes that carry no vector."""
 
-    def flow(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-        def write() -> Flow[Any]:
-            return (yield call(method, name, **arguments))
+    async def call(context: Context, name: str, arguments: Arguments) -> Any:
+        write = functools.partial(getattr(context.api, method), name, **arguments)
+        return await context.past_merges(name, write)
 
-        return context.past_merges(name, write)
-
-    return flow
+    return call
 
 
 def _refuse_ours(arguments: Arguments) -> None:
@@ -110,7 +113,9 @@ def _refuse_ours(arguments: Arguments) -> None:
         )
 
 
-def _planned(arguments: Arguments) -> Flow[tuple[Arguments, Record | None, AddedVector | None]]:
+async def _planned(
+    api: Api, arguments: Arguments
+) -> tuple[Arguments, Record | None, AddedVector | None]:
     """Check a request for a new collection, and split ours from the client's own arguments."""
     _refuse_ours(arguments)
     settings = dict(arguments)
@@ -127,11 +132,11 @@ def _planned(arguments: Arguments) -> Flow[tuple[Arguments, Record | None, Added
     if isinstance(space, PendingSpace):
         if quantization != "binary":
             raise InputError("a PendingSpace takes binary quantization. Leave quantization out")
-        yield from schema.require_version(schema.ADDED_VECTOR)
+        await schema.require_version(api, schema.ADDED_VECTOR)
         record = Record(vector=user_vector, pending=space.to_json(), stream=uuid.uuid4().hex)
         return settings, record, None
-    yield from schema.require_version(
-        schema.TURBO if quantization == "turbo" else schema.NEW_COLLECTION
+    await schema.require_version(
+        api, schema.TURBO if quantization == "turbo" else schema.NEW_COLLECTION
     )
     params: models.VectorParams = vectors[user_vector]
     if params.on_disk is None and params.memory is None:

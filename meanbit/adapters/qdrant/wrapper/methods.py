@@ -1,13 +1,8 @@
 """What the wrapper does with each public member of `QdrantClient`."""
 
-from collections.abc import Callable
-from typing import Any
-
-from meanbit.adapters.qdrant.flow import Flow
-from meanbit.adapters.qdrant.stored.state import Context
 from meanbit.adapters.qdrant.wrapper import admin, reads, writes
 
-INTERCEPTED: dict[str, Callable[[Context, str, dict[str, Any]], Flow[Any]]] = {
+INTERCEPTED: dict[str, admin.Method] = {
     "upsert": writes.upsert,
     "update_vectors": writes.update_vectors,
     "delete_vectors": writes.delete_vectors,

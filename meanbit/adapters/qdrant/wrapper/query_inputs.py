@@ -8,7 +8,6 @@ import numpy as np
 from qdrant_client import grpc, models
 from qdrant_client.conversions.conversion import GrpcToRest
 
-from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.stored import points
 from meanbit.adapters.qdrant.stored.schema import as_list, as_model
 from meanbit.adapters.qdrant.stored.state import Context
@@ -89,14 +88,13 @@ def average(query: models.RecommendQuery, rows: Any) -> Any:
     return positive if split == len(rows) else 2 * positive - rows[split:].mean(axis=0)
 
 
-def resolve(
+async def resolve(
     context: Context, examples: list[Any], place: models.LookupLocation, consistency: Any
-) -> Flow[list[Any]]:
+) -> list[Any]:
     """The original vector of each example. None where a point or its vector does not exist."""
-    vectors = yield from points.embed(context, examples, is_query=True)
+    vectors = points.embed(context, examples, is_query=True)
     if ids := [each for each in examples if isinstance(each, POINT_ID)]:
-        found = yield call(
-            "retrieve",
+        found = await context.api.retrieve(
             place.collection,
             ids=list(dict.fromkeys(ids)),
             with_payload=False,

@@ -1,85 +1,83 @@
-"""Reads through the wrapper. Each function is the flow of the client method of its name."""
+"""Reads through the wrapper. Each function is the client method of its name."""
 
 import math
-from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.stored.points import hide
 from meanbit.adapters.qdrant.stored.schema import as_list, as_model
 from meanbit.adapters.qdrant.stored.state import Context, Setup
+from meanbit.adapters.qdrant.wrapper.admin import Arguments, Method
 from meanbit.adapters.qdrant.wrapper.rewrite import Rewriter, Stage, rewrite_batch
 from meanbit.core.errors import InputError, SpaceError
 
-Arguments = dict[str, Any]
 _GROUP_SIZE = 3
 _AS_FIELD = {"query_filter": "filter", "search_params": "params"}
 _AS_ARGUMENT = {field: argument for argument, field in _AS_FIELD.items()}
 
 
-def query_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def job(setup: Setup) -> Flow[Any]:
-        rewriter, sent = yield from _rewritten(context, setup, arguments, grouped=False)
-        reply = yield call("query_points", name, **sent)
+async def query_points(context: Context, name: str, arguments: Arguments) -> Any:
+    async def job(setup: Setup) -> Any:
+        rewriter, sent = await _rewritten(context, setup, arguments, grouped=False)
+        reply = await context.api.query_points(name, **sent)
         _finish(rewriter, reply.points, arguments.get("prefetch"))
         return reply
 
-    return context.attempt(name, job)
+    return await context.attempt(name, job)
 
 
-def query_points_groups(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def job(setup: Setup) -> Flow[Any]:
-        rewriter, sent = yield from _rewritten(context, setup, arguments, grouped=True)
-        reply = yield call("query_points_groups", name, **sent)
+async def query_points_groups(context: Context, name: str, arguments: Arguments) -> Any:
+    async def job(setup: Setup) -> Any:
+        rewriter, sent = await _rewritten(context, setup, arguments, grouped=True)
+        reply = await context.api.query_points_groups(name, **sent)
         # Local mode puts one object in each group that its point belongs to.
         hits = {id(hit): hit for group in reply.groups for hit in group.hits}
         _finish(rewriter, list(hits.values()), None)
         hide(group.lookup for group in reply.groups if group.lookup is not None)
         return reply
 
-    return context.attempt(name, job)
+    return await context.attempt(name, job)
 
 
-def query_batch_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def job(setup: Setup) -> Flow[Any]:
+async def query_batch_points(context: Context, name: str, arguments: Arguments) -> Any:
+    async def job(setup: Setup) -> Any:
         requests = list(arguments["requests"])
         sent = requests
         rewriters: list[Rewriter] = []
         if setup.active is not None:
             requests = [as_model(models.QueryRequest, each) for each in requests]
-            sent, rewriters = yield from rewrite_batch(
+            sent, rewriters = await rewrite_batch(
                 context, setup, setup.active, requests, arguments.get("consistency")
             )
-        replies = yield call("query_batch_points", name, **{**arguments, "requests": sent})
+        replies = await context.api.query_batch_points(name, **{**arguments, "requests": sent})
         failed = any(reply.error for reply in replies)
-        if failed and (yield from context.setup(name, fresh=True)).record != setup.record:
+        if failed and (await context.setup(name, fresh=True)).record != setup.record:
             raise SpaceError(f"the Space of {name!r} changed during the search. Send it again")
         for rewriter, reply, request in zip_longest(rewriters, replies, requests):
             _finish(rewriter, reply.points, rewriter and request.prefetch)
         return replies
 
-    return context.attempt(name, job)
+    return await context.attempt(name, job)
 
 
-def retrieve(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    points = yield call("retrieve", name, **arguments)
+async def retrieve(context: Context, name: str, arguments: Arguments) -> Any:
+    points = await context.api.retrieve(name, **arguments)
     hide(points)
     return points
 
 
-def scroll(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    page = yield call("scroll", name, **arguments)
+async def scroll(context: Context, name: str, arguments: Arguments) -> Any:
+    page = await context.api.scroll(name, **arguments)
     hide(page[0])
     return page
 
 
-def search_matrix(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]:
-    def flow(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-        ours = (yield from context.setup(name)).active
+def search_matrix(method: str) -> Method:
+    async def call(context: Context, name: str, arguments: Arguments) -> Any:
+        ours = (await context.setup(name)).active
         if (
             ours
             and ours.entry.scores == "centred"
@@ -89,14 +87,14 @@ def search_matrix(method: str) -> Callable[[Context, str, Arguments], Flow[Any]]
                 f"{method} cannot give centred scores. Query by id with query_batch_points, "
                 "or call it on client.unwrapped for the original scores"
             )
-        return (yield call(method, name, **arguments))
+        return await getattr(context.api, method)(name, **arguments)
 
-    return flow
+    return call
 
 
-def _rewritten(
+async def _rewritten(
     context: Context, setup: Setup, arguments: Arguments, *, grouped: bool
-) -> Flow[tuple[Rewriter | None, Arguments]]:
+) -> tuple[Rewriter | None, Arguments]:
     if setup.active is None:
         return None, arguments
     consistency, shard_key = arguments.get("consistency"), arguments.get("shard_key_selector")
@@ -104,7 +102,7 @@ def _rewritten(
     rewriter.group_size = arguments.get("group_size", _GROUP_SIZE) if grouped else None
     rewriter.prefetch_scores = bool(arguments.get("with_prefetch_scores"))
     root: Stage = {_AS_FIELD.get(key, key): value for key, value in arguments.items()}
-    changes = yield from rewriter.request(root)
+    changes = await rewriter.request(root)
     return rewriter, arguments | {_AS_ARGUMENT.get(key, key): new for key, new in changes.items()}
 
 

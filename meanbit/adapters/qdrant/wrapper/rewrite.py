@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import qdrant_edge as qe
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.stored import fill, points
 from meanbit.adapters.qdrant.stored.schema import all_of, as_list, as_model
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup, has_strays
@@ -55,12 +53,13 @@ class Rewriter:
 
     @property
     def _looks_for_strays(self) -> bool:
-        return (self.setup.may_have_strays or self.context.wrote_strays) and not self.no_strays
+        wrote = self.ours.name in self.context.wrote_strays
+        return (self.setup.may_have_strays or wrote) and not self.no_strays
 
-    def request(self, root: Stage) -> Flow[Stage]:
+    async def request(self, root: Stage) -> Stage:
         """The fields to change."""
-        changes = yield from self._stage(root, [], 0, read_by="")
-        if self.context.local_mode:
+        changes = await self._stage(root, [], 0, read_by="")
+        if self.context.api.is_local:
             changes.pop("params", None)  # It would ignore them, with a warning.
         if self._resolved_ids:
             # Qdrant leaves out the points that a query names, but it no longer sees their ids.
@@ -68,7 +67,7 @@ class Rewriter:
             changes["filter"] = all_of(root.get("filter"), named)
         return changes
 
-    def _stage(self, stage: Stage, filters: list[Any], depth: int, read_by: str) -> Flow[Stage]:
+    async def _stage(self, stage: Stage, filters: list[Any], depth: int, read_by: str) -> Stage:
         """`read_by` names whatever takes the values of the scores, and not just their order."""
         if depth > MAX_DEPTH:
             raise InputError(f"prefetches are nested more than {MAX_DEPTH} deep. Flatten them")
@@ -81,7 +80,7 @@ class Rewriter:
             for each in given:
                 prefetch = as_model(models.Prefetch, each)
                 reader = "with_prefetch_scores" if self.prefetch_scores else _score_reader(query)
-                inner = yield from self._stage(vars(prefetch), filters, depth + 1, reader)
+                inner = await self._stage(vars(prefetch), filters, depth + 1, reader)
                 changes["prefetch"].append(prefetch.model_copy(update=inner))
         if (stage.get("using") or "") != self.setup.user_vector or not query_inputs.examples_of(
             query
@@ -90,12 +89,12 @@ class Rewriter:
         if depth == 0:
             self.scores_neighbours = isinstance(query, models.NearestQuery) and query.mmr is None
         if self.ours.space.scores == "centred":
-            changes |= yield from self._centred(stage, query, filters, depth, read_by)
+            changes |= await self._centred(stage, query, filters, depth, read_by)
         elif not given:
-            changes |= yield from self._original(stage, query, filters)
+            changes |= await self._original(stage, query, filters)
         return changes
 
-    def _original(self, stage: Stage, query: Any, filters: list[Any]) -> Flow[Stage]:
+    async def _original(self, stage: Stage, query: Any, filters: list[Any]) -> Stage:
         """Find candidates by our codes, and leave the ranking to the user's own query."""
         params = _params(stage)
         if _skips_codes(params):
@@ -105,9 +104,9 @@ class Rewriter:
         given = query_inputs.examples_of(query)
         inferred = any(isinstance(each, points.INFERRED) for each in given)
         if not query_inputs.is_single(query) or (inferred and self.context.cloud_inference):
-            # Our scores differ from user_vector by a constant, which only a plain search ignores.
+            # Our scores differ from the user's by a constant, which only a plain search ignores.
             return {}
-        vectors = yield from self._vectors(stage, given)
+        vectors = await self._vectors(stage, given)
         if any(each is None for each in vectors):
             return {}
         rows = points.stack(vectors, self.ours.space.dim)
@@ -123,7 +122,7 @@ class Rewriter:
         # Only the order matters here, and a unit query is safe in float16.
         prefetch = [self._by_codes(unit(self.ours.space.queries(rows)), k, params, filters)]
         if self._looks_for_strays and self.setup.limits.search_allow_exact is False:
-            ids = [each.id for each in (yield from self._strays(filters, with_vectors=False))]
+            ids = [each.id for each in (await self._strays(filters, with_vectors=False))]
             if len(ids) == self._stray_page():
                 return {"query": query}
             prefetch += [self._listed(ids, filters)] if ids else []
@@ -156,12 +155,12 @@ class Rewriter:
         only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
         return models.Prefetch(filter=self._restated(filters, only), limit=len(ids))
 
-    def _centred(
+    async def _centred(
         self, stage: Stage, query: Any, filters: list[Any], depth: int, read_by: str
-    ) -> Flow[Stage]:
+    ) -> Stage:
         space, params = self.ours.space, _params(stage)
         given = query_inputs.examples_of(query)
-        vectors = yield from self._vectors(stage, given)
+        vectors = await self._vectors(stage, given)
         if missing := [old for old, new in zip(given, vectors, strict=True) if new is None]:
             # Let Qdrant raise its own error, by naming the point that it cannot find.
             return {"query": query_inputs.with_examples(query, missing[:1] * len(given))}
@@ -197,10 +196,10 @@ class Rewriter:
             width = self.ours.entry.candidates_for(k)
             width = min(width, self.setup.limits.search_max_hnsw_ef or width)
             changes["params"] = changes["params"].model_copy(update={"hnsw_ef": width})
-        if self._looks_for_strays and (strays := (yield from self._strays(filters))):
+        if self._looks_for_strays and (strays := (await self._strays(filters))):
             if leaf and _is_plain(query) and len(strays) < self._stray_page():
                 return self._with_strays(changes, strays, asked[0], k, filters)
-            yield from self._mend_strays()
+            await self._mend_strays()
         return changes
 
     def _as_cosine(self, distance: float | None, depth: int, read_by: str) -> float | None:
@@ -246,10 +245,9 @@ class Rewriter:
         """A stage inherits the filters above it, but strict mode looks for a tenant in its own."""
         return all_of(*filters, own) if filters and self.setup.limits.enabled else own
 
-    def _strays(self, filters: list[Any], *, with_vectors: bool = True) -> Flow[list[Any]]:
+    async def _strays(self, filters: list[Any], *, with_vectors: bool = True) -> list[Any]:
         """A page of the points that lack our vector."""
-        strays, _ = yield call(
-            "scroll",
+        strays, _ = await self.context.api.scroll(
             self.setup.name,
             scroll_filter=all_of(*filters, self.ours.lacking),
             limit=self._stray_page(),
@@ -303,9 +301,9 @@ class Rewriter:
             ],
         }
 
-    def _mend_strays(self) -> Flow[None]:
+    async def _mend_strays(self) -> None:
         try:
-            yield from fill.fill(self.setup.name, self.ours, self.ours.lacking)
+            await fill.fill(self.context.api, self.setup.name, self.ours, self.ours.lacking)
         except Exception as error:
             raise InputError(
                 f"{self.setup.name!r} has points from an unwrapped client that this search cannot "
@@ -313,11 +311,11 @@ class Rewriter:
                 f"meanbit.adapters.qdrant.repair(client, {self.setup.name!r})"
             ) from error
 
-    def _vectors(self, stage: Stage, given: list[Any]) -> Flow[list[Any]]:
+    async def _vectors(self, stage: Stage, given: list[Any]) -> list[Any]:
         if len(given) == 1 and isinstance(given[0], list | np.ndarray):
             return given
         place = self._place(stage)
-        return (yield from query_inputs.resolve(self.context, given, place, self.consistency))
+        return await query_inputs.resolve(self.context, given, place, self.consistency)
 
     def _place(self, stage: Stage) -> models.LookupLocation:
         setup = self.setup
@@ -326,9 +324,9 @@ class Rewriter:
         )
 
 
-def rewrite_batch(
+async def rewrite_batch(
     context: Context, setup: Setup, ours: AddedVector, requests: list[Any], consistency: Any = None
-) -> Flow[tuple[list[Any], list[Rewriter]]]:
+) -> tuple[list[Any], list[Rewriter]]:
     """Each `QueryRequest` rewritten, and its rewriter.
 
     Qdrant has no index of missing vectors, so an unfiltered look for strays passes over every
@@ -341,12 +339,12 @@ def rewrite_batch(
         for each in requests
     )
     if passes > 1 and setup.may_have_strays:
-        no_strays = not (yield from has_strays(setup.name, ours, consistency))
+        no_strays = not (await has_strays(context.api, setup.name, ours, consistency))
     rewritten, rewriters = [], []
     for request in requests:
         rewriter = Rewriter(context, setup, ours, consistency, request.shard_key)
         rewriter.prefetch_scores, rewriter.no_strays = bool(request.with_prefetch_scores), no_strays
-        rewritten.append(request.model_copy(update=(yield from rewriter.request(vars(request)))))
+        rewritten.append(request.model_copy(update=(await rewriter.request(vars(request)))))
         rewriters.append(rewriter)
     return rewritten, rewriters
 
@@ -398,7 +396,7 @@ def _hits_wanted(stage: Stage, query: Any) -> int:
 
 
 def _score_reader(query: Any) -> str:
-    if isinstance(query, models.FormulaQuery | qe.Formula):
+    if isinstance(query, models.FormulaQuery):
         return "a formula"
     dbsf = isinstance(query, models.FusionQuery) and query.fusion == models.Fusion.DBSF
     return "DBSF" if dbsf or isinstance(query, models.DbsfQuery) else ""

@@ -1,4 +1,4 @@
-"""Writes through the wrapper. Each function is the flow of the client method of its name."""
+"""Writes through the wrapper. Each function is the client method of its name."""
 
 import itertools
 import uuid
@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.flow import Flow, call
 from meanbit.adapters.qdrant.stored import fill
 from meanbit.adapters.qdrant.stored import points as shapes
 from meanbit.adapters.qdrant.stored.schema import as_model
@@ -33,64 +32,60 @@ class _Attempt:
     setup: Setup
     carried: list[Floats] = field(default_factory=list)
 
-    def attach(self, structs: Sequence[Any], first: int = 0) -> Flow[Iterator[dict[str, Any]]]:
+    def attach(self, structs: Sequence[Any], first: int = 0) -> Iterator[dict[str, Any]]:
         return shapes.attach(self.context, self.setup, structs, first, self.carried)
 
 
-def upsert(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
-        return {"points": (yield from _upserted(attempt, arguments["points"]))}
+async def upsert(context: Context, name: str, arguments: Arguments) -> Any:
+    def rewrite(attempt: _Attempt) -> Arguments:
+        return {"points": (_upserted(attempt, arguments["points"]))}
 
-    return _write(context, "upsert", name, arguments, rewrite)
+    return await _write(context, "upsert", name, arguments, rewrite)
 
 
-def update_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
-        points = yield from _listed(attempt, models.PointVectors, arguments["points"])
+async def update_vectors(context: Context, name: str, arguments: Arguments) -> Any:
+    def rewrite(attempt: _Attempt) -> Arguments:
+        points = _listed(attempt, models.PointVectors, arguments["points"])
         return {"points": list(points)}
 
     # Unlike an upsert, this would leave a vector of ours that we have not heard of in place.
-    return _write(context, "update_vectors", name, arguments, rewrite, fresh=True)
+    return await _write(context, "update_vectors", name, arguments, rewrite, fresh=True)
 
 
-def delete_vectors(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
-        yield from ()
+async def delete_vectors(context: Context, name: str, arguments: Arguments) -> Any:
+    def rewrite(attempt: _Attempt) -> Arguments:
         return {"vectors": _with_ours(attempt.setup, arguments["vectors"])}
 
-    return _write(context, "delete_vectors", name, arguments, rewrite, fresh=True)
+    return await _write(context, "delete_vectors", name, arguments, rewrite, fresh=True)
 
 
-def batch_update_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
+async def batch_update_points(context: Context, name: str, arguments: Arguments) -> Any:
     operations = list(arguments["update_operations"])
 
-    def rewrite(attempt: _Attempt) -> Flow[Arguments]:
-        rewritten = []
-        for operation in operations:
-            rewritten.append((yield from _operation(attempt, operation)))
-        return {"update_operations": rewritten}
+    def rewrite(attempt: _Attempt) -> Arguments:
+        return {"update_operations": [_operation(attempt, each) for each in operations]}
 
     arguments = {**arguments, "update_operations": operations}
-    return _write(context, "batch_update_points", name, arguments, rewrite, fresh=True)
+    return await _write(context, "batch_update_points", name, arguments, rewrite, fresh=True)
 
 
-def upload_points(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    setup = yield from context.setup(name, fresh=True)
+async def upload_points(context: Context, name: str, arguments: Arguments) -> Any:
+    setup = await context.setup(name, fresh=True)
     options = dict(arguments)
     points = options.pop("points")
     if isinstance(points, Sequence) and len(points) > CHUNK:
         _check_all(setup, (as_model(models.PointStruct, point).vector for point in points))
-    yield from _upload(context, name, points, options)
+    await _upload(context, name, points, options)
 
 
-def upload_collection(context: Context, name: str, arguments: Arguments) -> Flow[Any]:
-    setup = yield from context.setup(name, fresh=True)
+async def upload_collection(context: Context, name: str, arguments: Arguments) -> Any:
+    setup = await context.setup(name, fresh=True)
     is_plain = not (setup.written or setup.pending)
     if is_plain and arguments.get("ids") is None:
         # New ids are nothing that a merge could overwrite.
-        return (yield call("upload_collection", name, **arguments))
+        return await context.api.upload_collection(name, **arguments)
     if is_plain and not any(isinstance(each, Iterator) for each in arguments.values()):
-        return (yield from admin.past_merges("upload_collection")(context, name, arguments))
+        return await admin.past_merges("upload_collection")(context, name, arguments)
     options = dict(arguments)
     vectors, ids, payloads = (options.pop(key, None) for key in ("vectors", "ids", "payload"))
     columns = list(vectors.values()) if isinstance(vectors, dict) else [vectors]
@@ -103,52 +98,50 @@ def upload_collection(context: Context, name: str, arguments: Arguments) -> Flow
     payloads = itertools.repeat(None) if payloads is None else payloads
     rows = map(shapes.as_lists, _rows(vectors)) if is_plain else _rows(vectors)
     points = _as_points(rows, iter(ids), iter(payloads))
-    yield from _upload(context, name, points, options)
+    return await _upload(context, name, points, options)
 
 
-def _write(
+async def _write(
     context: Context,
     method: str,
     name: str,
     arguments: Arguments,
-    rewrite: Callable[[_Attempt], Flow[Arguments]],
+    rewrite: Callable[[_Attempt], Arguments],
     *,
     fresh: bool = False,
-) -> Flow[Any]:
-    def job(setup: Setup) -> Flow[tuple[Any, _Attempt]]:
+) -> Any:
+    async def job(setup: Setup) -> tuple[Any, _Attempt]:
         attempt = _Attempt(context, setup)
-        changes = (yield from rewrite(attempt)) if setup.written or setup.pending else {}
+        changes = (rewrite(attempt)) if setup.written or setup.pending else {}
         if setup.written:
             # The server acknowledges an unawaited write before it looks at the vectors' names,
             # so one made under a replaced Space would be lost in silence.
             changes["wait"] = True
-        reply = yield call(method, name, **{**arguments, **changes})
+        reply = await getattr(context.api, method)(name, **{**arguments, **changes})
         if setup.written:
-            yield from fill.drop_outdated(setup, method, arguments | changes)
+            await fill.drop_outdated(context.api, setup, method, arguments | changes)
         return reply, attempt
 
-    reply, done = yield from context.write(name, job, fresh=fresh)
+    reply, done = await context.write(name, job, fresh=fresh)
     if done.carried:
         written = np.concatenate(done.carried)
         if done.setup.pending:
-            yield from freeze_if_ready(context, done.setup, written)
+            await freeze_if_ready(context, done.setup, written)
         else:
-            yield from guard.after_write(context, name, written)
+            await guard.after_write(context, name, written)
     return reply
 
 
-def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Flow[None]:
+async def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Any:
     """Upload in chunks, so that a lazy iterable stays lazy and a chunk can be sent again."""
     size = max(options.get("batch_size", 1), CHUNK)
     size = size if options.get("parallel", 1) == 1 else max(size, _PARALLEL_CHUNK)
     for number, chunk in enumerate(_chunks(points, size)):
 
-        def rewrite(
-            attempt: _Attempt, chunk: Any = chunk, first: int = number * size
-        ) -> Flow[Arguments]:
-            return {"points": (yield from _listed(attempt, models.PointStruct, chunk, first))}
+        def rewrite(attempt: _Attempt, chunk: Any = chunk, first: int = number * size) -> Arguments:
+            return {"points": (_listed(attempt, models.PointStruct, chunk, first))}
 
-        yield from _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
+        await _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
 
 
 def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -189,11 +182,9 @@ def _as_points(rows: Iterable[Any], ids: Iterator[Any], payloads: Iterator[Any])
         yield point
 
 
-def _listed(
-    attempt: _Attempt, kind: Any, points: Iterable[Any], first: int = 0
-) -> Flow[Iterator[Any]]:
+def _listed(attempt: _Attempt, kind: Any, points: Iterable[Any], first: int = 0) -> Iterator[Any]:
     given = [as_model(kind, point) for point in points]
-    vectors = yield from attempt.attach([point.vector for point in given], first)
+    vectors = attempt.attach([point.vector for point in given], first)
     blank = kind(id=0, vector={})
     kept = [name for name in kind.model_fields if name != "vector"]
     return (
@@ -202,10 +193,10 @@ def _listed(
     )
 
 
-def _upserted(attempt: _Attempt, points: Any) -> Flow[list[Any]]:
+def _upserted(attempt: _Attempt, points: Any) -> list[Any]:
     if isinstance(points, models.Batch | dict):
         points = shapes.of_batch(as_model(models.Batch, points))
-    return list((yield from _listed(attempt, models.PointStruct, points)))
+    return list(_listed(attempt, models.PointStruct, points))
 
 
 def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
@@ -213,19 +204,19 @@ def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
     return listed + [ours.name for ours in setup.written if setup.user_vector in listed]
 
 
-def _operation(attempt: _Attempt, operation: Any) -> Flow[Any]:
+def _operation(attempt: _Attempt, operation: Any) -> Any:
     if isinstance(operation, dict):
         operation = models.UpdateOperations(operations=[operation]).operations[0]  # type: ignore[list-item]
     if isinstance(operation, models.UpsertOperation):
         rest = dict(vars(operation.upsert))
         given = rest.pop("batch" if "batch" in rest else "points")
-        listed = models.PointsList(points=(yield from _upserted(attempt, given)), **rest)
+        listed = models.PointsList(points=(_upserted(attempt, given)), **rest)
         return operation.model_copy(update={"upsert": listed})
     value: list[Any]
     if isinstance(operation, models.UpdateVectorsOperation):
         part, field = "update_vectors", "points"
         points = operation.update_vectors.points
-        value = list((yield from _listed(attempt, models.PointVectors, points)))
+        value = list(_listed(attempt, models.PointVectors, points))
     elif isinstance(operation, models.DeleteVectorsOperation):
         part, field = "delete_vectors", "vector"
         value = _with_ours(attempt.setup, operation.delete_vectors.vector)
