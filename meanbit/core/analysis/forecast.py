@@ -8,13 +8,13 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meanbit.core.arrays.exact import recall_interval, top_k
+from meanbit.core.arrays.exact import less_rounding, recall_interval, top_k
 from meanbit.core.arrays.moments import Doubles
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Codes, Floats, Ids, check_count, chunks
+from meanbit.core.checks import Codes, Floats, Ids, check_count, chunks, slices
 from meanbit.core.errors import InputError
-from meanbit.core.recall.effort import check_recall, smallest_setting
-from meanbit.core.recall.stand_ins import blends, documents_target
+from meanbit.core.recall.effort import check_recall, least_effort, meets, steps
+from meanbit.core.recall.query_set import QuerySet, stand_in_sets
 from meanbit.core.space.space import Space
 
 MAX_QUERIES = 1000
@@ -60,10 +60,9 @@ class Forecast:
     curve: tuple[tuple[int, float], ...] = field(init=False)  # (candidates, recall)
 
     def __post_init__(self) -> None:
-        steps = np.geomspace(self.k, self.most_candidates, 40).round().astype(int)
-        settings = sorted(set(steps.tolist()))
-        least, reached = smallest_setting(settings, self._recalls, self.target)
-        enough = reached >= self.target
+        settings = steps(self.k, self.most_candidates, 40)
+        least = least_effort(settings, lambda count: meets(self._recalls(count), self.target))
+        enough = bool(self._recalls(least).mean() >= self.target)
         if self._blends is not None:
             least = max(least, self._blends.candidates or self.most_candidates)
             enough &= self._blends.candidates is not None
@@ -131,11 +130,10 @@ def forecast(
     k, total = check_count("k", k, 1, MAX_FORECAST_K), max(len(rows), total or 0)
     coded = _CodedSample(space, reference or space, rows, total, k, most_candidates, hamming, seed)
     if given is not None:
-        return coded.forecast(given[sample_rows(len(given), MAX_QUERIES, seed)], target)
+        return coded.forecast(QuerySet(given[sample_rows(len(given), MAX_QUERIES, seed)], target))
     own = sample_rows(len(rows), _STAND_INS, seed)
-    blended = blends(space, rows[own], _BLENDS, seed)
-    harder = coded.forecast(blended, target) if len(blended) else None
-    return coded.forecast(rows[own], documents_target(target), own, harder)
+    *blended, stored = stand_in_sets(space, rows[own], own, target, _BLENDS, seed)
+    return coded.forecast(stored, *map(coded.forecast, blended))
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,12 +149,9 @@ class _CodedSample:
     hamming: bool
     seed: int
 
-    def forecast(
-        self, asked: Floats, target: float, own: Ids | None = None, harder: Forecast | None = None
-    ) -> Forecast:
-        """`own` gives the rows that the queries are, if they are stored ones."""
-        rows, total = self.rows, self.total
-        k = min(self.k, len(rows) - (own is not None))
+    def forecast(self, test: QuerySet, harder: Forecast | None = None) -> Forecast:
+        rows, total, asked, own = self.rows, self.total, test.queries, test.own
+        k = min(self.k, len(rows) - test.extra)
         most = max(k, min(self.most_candidates, total))
         thin = total > len(rows) >= 4 * _THINNING * k
 
@@ -171,7 +166,7 @@ class _CodedSample:
                 rough[self.outliers] = np.where(wanted, np.inf, -np.inf)
             depth, order = _depths(exact, rough, k, 2 * most)
             depths.append(depth)
-            best = exact[order[: min(_OVERSAMPLING * k, most)]] >= _less_rounding(exact.max())
+            best = exact[order[: min(_OVERSAMPLING * k, most)]] >= less_rounding(exact.max())
             measured.append((best[0], best.any(), error.mean(), error[order[:k]].mean()))
             for start in range(3 if thin else 0):
                 part = np.s_[start::_THINNING]
@@ -194,7 +189,7 @@ class _CodedSample:
             score_error=float(everywhere),
             hit_score_error=float(at_hits),
             most_candidates=most,
-            target=target,
+            target=test.target,
             _depths=found,
             _blends=harder,
         )
@@ -239,9 +234,9 @@ def _scanned(space: Space, queries: Floats, codes: Codes) -> Floats:
     index = Index(space, rescore=None)
     index.add_codes(codes)
     in_order = np.empty((len(queries), len(codes)), np.float32)
-    for start in range(0, len(queries), 16):
-        estimates, rows = index.shortlist(queries[start : start + 16], len(codes))
-        np.put_along_axis(in_order[start : start + 16], rows, estimates, 1)
+    for part in slices(len(queries), 16):
+        estimates, rows = index.shortlist(queries[part], len(codes))
+        np.put_along_axis(in_order[part], rows, estimates, 1)
     return space.transform.scores_from(space.prepare_queries(queries), in_order)
 
 
@@ -250,16 +245,12 @@ def _signs(codes: Codes) -> Floats:
     return np.unpackbits(codes, axis=1).astype(np.float32) * np.float32(2) - np.float32(1)
 
 
-def _less_rounding(score: float) -> float:
-    return score - 1e-6 * abs(score)
-
-
 def _depths(exact: Floats, rough: Floats, k: int, deepest: int) -> tuple[Doubles, Ids]:
     """Where the first `k` true neighbours come in the rough order, from 1; and that order's start.
 
     Whatever ties with the k-th true neighbour counts as one, so duplicates cost no recall.
     """
-    true = exact >= _less_rounding(np.partition(exact, -k)[-k])
+    true = exact >= less_rounding(np.partition(exact, -k)[-k])
     near = np.flatnonzero(rough >= rough[true].min())
     order = near[top_k(rough[near][None], deepest)[0]]
     places = np.flatnonzero(true[order])[:k]

@@ -36,6 +36,11 @@ def similarity(queries: Floats, vectors: Floats, metric: Metric) -> Floats:
     return result
 
 
+def less_rounding(scores: Any) -> Any:
+    """The least score that ties with each of these."""
+    return scores - 1e-6 * np.abs(scores)
+
+
 def top_k(scores: NDArray[Any], k: int) -> Ids:
     """The columns of each row's `k` highest scores, best first."""
     if k >= scores.shape[1]:

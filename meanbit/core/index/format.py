@@ -1,19 +1,17 @@
 """An Index as a folder. What is read is untrusted: every length and index is proven here."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from meanbit.core import storage
 from meanbit.core.arrays.matrix import ByteMatrix, aligned
-from meanbit.core.checks import Ids, as_ids, check_count, check_k
-from meanbit.core.index.folder import Saved, load_folder, save_folder
-from meanbit.core.index.id_map import MAX_ROWS, IdMap
+from meanbit.core.checks import Ids, as_ids, check_count
+from meanbit.core.index.folder import load_folder, save_folder
+from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.partitions import Partitions
-from meanbit.core.index.snapshot import Snapshot, Tuning
-from meanbit.core.recall.effort import check_recall
+from meanbit.core.index.snapshot import Snapshot
 from meanbit.core.storage import Arrays, StrPath, take
 
 KIND = "Index"
@@ -39,49 +37,24 @@ def save(
         "first_parts": partitions.first_parts,
         **(partitions.centres.arrays("centres") if partitions.centres else {}),
         "ids": None if id_map.ids is None else id_map.ids[: id_map.count],
-        "strays": state.outliers,
-        "tuning_queries": state.tuning_queries,
-        "attachment": np.frombuffer(attachment, np.uint8),
     }
-    settings = {"next_id": id_map.next_id, "tuning": state.tuning and asdict(state.tuning)}
-    present = {name: array for name, array in arrays.items() if array is not None}
-    saved = Saved(state.space, settings, present, state.vectors)
+    saved = state.saved({"next_id": id_map.next_id}, arrays, attachment)
     kept = None if whole else snapshot.id_map.live_slots()
     return replace(state, vectors=save_folder(folder, KIND, VERSION, saved, kept))
 
 
 def load(folder: StrPath) -> tuple[Snapshot, bytes]:
-    space, settings, arrays, vectors = load_folder(folder, KIND, VERSION)
+    space, settings, arrays, vectors = saved = load_folder(folder, KIND, VERSION)
     with storage.parsing(KIND):
         empty = Snapshot.empty(space, None)
         partitions = _partitions(empty.partitions, arrays)
         if partitions.centres and vectors is None:
             raise ValueError("it has partitions but no vectors")
-        if vectors is not None and len(vectors) != partitions.count:
-            raise ValueError("it has more or fewer vectors than codes")
-        ids = (
-            take(arrays, "ids", np.int64, partitions.count)
-            if "ids" in arrays
-            else np.arange(partitions.count)
-        )
+        count = partitions.count
+        ids = take(arrays, "ids", np.int64, count) if "ids" in arrays else np.arange(count)
         next_id = check_count("next_id", settings["next_id"], 0, 2**63)
         id_map = IdMap.of(as_ids(ids, unique=True), next_id)
-        asked = arrays.get("tuning_queries")
-        queries = None if asked is None else space.check(asked).copy()
-        outliers = as_ids(take(arrays, "strays", np.int64, None), unique=True)
-        if len(outliers) and outliers.max() >= partitions.count:
-            raise ValueError("an outlier's slot does not exist")
-        tuning = read_tuning(settings["tuning"])
-        state = replace(
-            empty,
-            partitions=partitions,
-            id_map=id_map,
-            vectors=vectors,
-            tuning=tuning,
-            tuning_queries=queries,
-            outliers=outliers,
-        )
-        return state, take(arrays, "attachment", np.uint8, None).tobytes()
+        return replace(empty, partitions=partitions).restored(saved, id_map)
 
 
 def _partitions(empty: Partitions, arrays: Arrays) -> Partitions:
@@ -111,20 +84,3 @@ def _steps(arrays: Arrays, name: str, count: int, end: int, least: int) -> np.nd
     if not inside or np.diff(steps).min() < least:
         raise ValueError(f"{name} is out of order")
     return steps
-
-
-def read_tuning(stored: dict[str, Any] | None) -> Tuning | None:
-    if stored is None:
-        return None
-    misses = dict(stored).get("foreseen_misses")
-    return Tuning(
-        check_count("candidates", stored["candidates"], check_k(stored["k"]), 2 * MAX_ROWS),
-        check_recall(stored["probed_share"]),
-        float(stored["recall"]),
-        check_recall(stored["target"]),
-        stored["k"],
-        check_count("rows", stored["rows"], 1, MAX_ROWS),
-        bool(stored["real_queries"]),
-        None if misses is None else min(max(0.0, float(misses)), 1.0),
-        bool(stored.get("raised")),
-    )

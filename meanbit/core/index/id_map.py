@@ -47,7 +47,7 @@ class IdMap:
     ids: Ids | None = None  # None while every id equals its slot.
     rising: bool = True
     dead: Codes = field(default_factory=lambda: NO_BITS)  # A bit a slot; later slots are alive.
-    # The order that sorts the first ids. Made when needed, and shared with later rosters.
+    # The order that sorts the first ids. Made when needed, and shared with later maps.
     sorted_part: list[NDArray[np.uint32]] = field(default_factory=lambda: [np.zeros(0, np.uint32)])
 
     @property
@@ -60,10 +60,13 @@ class IdMap:
         return slots if self.ids is None else np.where(slots < 0, -1, self.ids[slots])
 
     def alive(self) -> NDArray[np.bool_]:
-        bits = np.zeros(self.count, np.uint8)
-        known = np.unpackbits(self.dead, bitorder="little")[: self.count]
-        bits[: len(known)] = known
-        return ~bits.view(np.bool_)
+        return self.clear_in(self.dead)
+
+    def clear_in(self, bits: Codes) -> NDArray[np.bool_]:
+        """For each slot, whether its bit is clear or past the end."""
+        known, clear = np.unpackbits(bits, bitorder="little"), np.ones(self.count, np.bool_)
+        clear[: len(known)] = known[: self.count] == 0
+        return clear
 
     def live_slots(self) -> Ids:
         return np.flatnonzero(self.alive())
@@ -115,7 +118,7 @@ class IdMap:
 
     def _find_unsorted(self, ids: Ids, wanted: Ids) -> Ids:
         order = self.sorted_part[0]
-        # A newer id_map may have sorted more ids than this one has.
+        # A newer map may have sorted more ids than this one has.
         if not 0 <= len(ids) - len(order) <= max(256, len(ids) // 32):
             order = self.sorted_part[0] = np.argsort(ids, kind="stable").astype(np.uint32)
         slots = np.full(len(wanted), -1)

@@ -1,65 +1,40 @@
 """An index at one moment. Writes make a new snapshot, so searches need no lock."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meanbit.core.arrays.ranges import Hits
 from meanbit.core.checks import Codes, Floats, Ids, chunks, for_kernel
-from meanbit.core.index.id_map import IdMap, are_set, with_set
 from meanbit.core.index.partitions import Partitions
+from meanbit.core.index.rows import Rows, best_of
 from meanbit.core.index.scoring import scoring_for, takes_raw_queries
 from meanbit.core.index.vector_file import Rescore, VectorFile
 from meanbit.core.kernels.scan import Scoring
 from meanbit.core.kernels.search import BLIND, DOUBTFUL, UNCHECKED, Bundle, bundle, mark, search
 from meanbit.core.kernels.shortlisting import shortlist
-from meanbit.core.recall.effort import Effort, generous_candidates, scaled_candidates
-from meanbit.core.recall.guard import Watch
+from meanbit.core.recall.effort import Effort, candidates_for, generous_candidates, least_effort
 from meanbit.core.space.space import Space
 
-
-@dataclass(frozen=True)
-class Tuning:
-    """What `Index.tune` chose, and the recall@k that it measured with `rows` in the index."""
-
-    candidates: int
-    probed_share: float
-    recall: float
-    target: float
-    k: int
-    rows: int
-    real_queries: bool
-    foreseen_misses: float | None = None
-    """What the guard's probes missed, and may miss among new rows."""
-    raised: bool = False
-    """Whether new rows have since needed more effort, which the first two fields include."""
-
-    @cached_property
-    def effort(self) -> Effort:
-        return Effort(self.candidates, self.probed_share).guarded(self.target)
+_SHARES = np.geomspace(0.002, 1, 72).tolist()
+_FEWEST_TO_PROBE = 4096
 
 
-class Shortlist(NamedTuple):
+class Scanned(NamedTuple):
     positions: Ids  # -1 pads the end of a row.
     blind: NDArray[np.bool_]  # The queries that the codes cannot serve.
     estimates: Floats
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    space: Space
+class Snapshot(Rows):
     scoring: Scoring
     exact_estimates: bool
     partitions: Partitions
-    id_map: IdMap
-    vectors: VectorFile | None
-    tuning: Tuning | None = None
-    tuning_queries: Floats | None = None
-    watch: Watch = field(default_factory=Watch)
-    # Slots far outside the sample. Every search scores them exactly, whatever their codes say.
-    outliers: Ids = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def empty(cls, space: Space, rescore: Rescore | None) -> Self:
@@ -68,14 +43,12 @@ class Snapshot:
         row_bytes = coder.scan_rows(np.zeros((1, space.code_bytes), np.uint8)).shape[1]
         partitions = Partitions.empty(form.cells, space.transform.geometry.euclid, row_bytes)
         vectors = None if rescore is None else VectorFile.empty(space, rescore)
-        return cls(
-            space,
-            scoring_for(space, form, len(form.trellis.edges)),
-            form.exact,
-            partitions,
-            IdMap(),
-            vectors,
-        )
+        scoring = scoring_for(space, form, len(form.trellis.edges))
+        return cls(scoring, form.exact, partitions, space=space, vectors=vectors)
+
+    @property
+    def wasteful(self) -> bool:
+        return self.id_map.count > 2 * self.id_map.live + 1024
 
     @cached_property
     def unsettled(self) -> bool:
@@ -83,42 +56,27 @@ class Snapshot:
         waste = self.partitions.tail + (self.partitions.count - self.id_map.live) // 4
         return waste > max(256, self.partitions.count >> 6)
 
-    def appended(self, rows: Floats | None, codes: Codes, ids: Ids) -> Self:
-        partitions, vectors, outliers, first = (
-            self.partitions,
-            self.vectors,
-            self.outliers,
-            self.id_map.count,
-        )
-        parts = list(chunks(len(codes), self.space.dim))
-        for part in parts:
-            partitions = partitions.appended(
-                self.space.need_coder().scan_rows(codes[part]), first + part.start
-            )
-        if vectors is not None and rows is not None:
-            far = np.concatenate([self.space.transform.outliers(rows[part]) for part in parts])
-            outliers = (
-                np.concatenate([outliers, first + np.flatnonzero(far)]) if far.any() else outliers
-            )
-            vectors = vectors.appended(rows)
-        id_map = self.id_map.appended(ids)
-        return replace(
-            self, partitions=partitions, id_map=id_map, vectors=vectors, outliers=outliers
-        )
+    def _with_codes(self, codes: Codes) -> Self:
+        partitions, coder = self.partitions, self.space.need_coder()
+        for part in chunks(len(codes), self.space.dim):
+            first = self.id_map.count + part.start
+            partitions = partitions.appended(coder.scan_rows(codes[part]), first)
+        return replace(self, partitions=partitions)
 
     def settled(self) -> Self:
         if not self.partitions.tail and self.partitions.count == self.id_map.live:
             return self
         return replace(self, partitions=self.partitions.settled(self.id_map.alive(), self.points))
 
-    def renumbered(self) -> Self:
-        """Without dead slots. The caller gives it the vectors of `id_map.live_slots()`."""
-        partitions, alive = self.settled().partitions, self.id_map.alive()
-        numbers = np.cumsum(alive, dtype=np.uint32) - np.uint32(1)
-        partitions = replace(partitions, slots=numbers[partitions.slots[: partitions.count]])
-        id_map = IdMap.of(self.id_map.ids_of(np.flatnonzero(alive)), self.id_map.next_id)
-        outliers = numbers[self.outliers[alive[self.outliers]]].astype(np.int64)
-        return replace(self, partitions=partitions, id_map=id_map, outliers=outliers)
+    def ready_to_tune(self, queries: Floats | None) -> Self:
+        partitions = self.settled().partitions.split(self.id_map.alive(), self.points)
+        return replace(self, partitions=partitions, tuning_queries=queries)
+
+    def _with_live_codes(self) -> Self:
+        partitions = self.settled().partitions
+        numbers = np.cumsum(self.id_map.alive(), dtype=np.uint32) - np.uint32(1)
+        slots = numbers[partitions.slots[: partitions.count]]
+        return replace(self, partitions=replace(partitions, slots=slots))
 
     def points(self, slots: Ids) -> Floats:
         assert self.vectors is not None, "only an index with vectors splits its cells"
@@ -131,7 +89,6 @@ class Snapshot:
         return self._codes_at(positions[np.searchsorted(held[positions], slots)])
 
     def effort(self, k: int) -> Effort:
-        """The tuned effort, adjusted to `k` and to growth; or a generous one."""
         tuning = self.tuning
         if self.vectors is None:
             return Effort(2 * k + 12)  # Only to make up for the tables' rounding.
@@ -142,24 +99,36 @@ class Snapshot:
             return tuning.effort
         wider, growth = k / tuning.k, max(self.id_map.live, 1) / tuning.rows
         share = tuning.probed_share * max(1, wider**0.55) * max(1, growth**-0.5)
-        power = 1 if self.space.shortlist_share else 0.3
-        candidates = max(k, scaled_candidates(tuning.candidates, wider, growth, power))
+        candidates = candidates_for(tuning, k, self.id_map.live, space=self.space)
         return Effort(candidates, share).guarded(tuning.target)
 
-    def search(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> tuple[Floats, Ids]:
-        """Scores and slots. `queries` are float32 rows of the right width, but may be unchecked."""
-        if self.vectors is None or not len(self.outliers):
-            return self._by_codes(queries, k, effort, skip)
-        outliers = self.outliers[~are_set(skip, self.outliers)]
-        exact = self.vectors.search_exactly(self.space.prepare_queries(queries), outliers, k)
-        coded = self._by_codes(queries, k, effort, with_set(skip, self.outliers))
-        return _best(np.hstack([exact[0], coded[0]]), np.hstack([exact[1], coded[1]]), k)
+    def cheapest(self, k: int, passes: Callable[[Effort], bool]) -> Effort:
+        """More candidates make up for a smaller share of the blocks, so both are searched."""
+        assert self.vectors is not None
+        rows, row_bytes = self.id_map.live, self.vectors.row_bytes
+
+        def cost(effort: Effort) -> float:
+            """In bytes scanned. A vector is fetched from afar, so its bytes cost more."""
+            scanned = effort.share * rows * self.partitions.blocks.shape[1]
+            return float(scanned + effort.candidates * (5 * row_bytes + 2500))
+
+        candidates = k
+        while candidates < rows and not passes(Effort(candidates)):
+            candidates = int(candidates * (1.2 if candidates < 20 * k else 1.6)) + 1
+        best = effort = Effort(candidates)
+        while rows >= _FEWEST_TO_PROBE and cost(Effort(candidates, 0)) < cost(best):
+            efforts = [Effort(candidates, share) for share in _SHARES if share <= effort.share]
+            if cost(effort := least_effort(efforts, passes)) > 1.15 * cost(best):
+                break
+            best = min(best, effort, key=cost)
+            candidates = int(candidates * 1.25) + 1
+        return best
 
     def shortlist(
         self, prepared: Floats, effort: Effort, skip: Codes, *, refine: bool = False
-    ) -> Shortlist:
+    ) -> Scanned:
         asked = prepared if takes_raw_queries(self.space) else self.space.transform.asked(prepared)
-        found = Shortlist(
+        found = Scanned(
             np.empty((len(asked), effort.candidates), np.int64),
             np.empty(len(asked), np.bool_),
             np.empty((len(asked), effort.candidates), np.float32),
@@ -168,7 +137,7 @@ class Snapshot:
         shortlist(asked, self.scoring, self.partitions.rows, skip, effort.share, *found, refine)
         return found
 
-    def _by_codes(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> tuple[Floats, Ids]:
+    def _by_codes(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
         if not k <= effort.candidates < self.partitions.count:
             effort = Effort(max(k, min(effort.candidates, self.partitions.count)), effort.share)
         most_misses = effort.most_misses(k)
@@ -178,16 +147,8 @@ class Snapshot:
             )
             shape = len(queries), k
             scores, slots = np.empty(shape, np.float32), np.empty(shape, np.int64)
-            marked = search(
-                given,
-                self._bundle,
-                skip,
-                effort.share,
-                effort.candidates,
-                most_misses,
-                scores,
-                slots,
-            )
+            count, share = effort[:2]
+            marked = search(given, self._bundle, skip, share, count, most_misses, scores, slots)
             if marked == 0:
                 return scores, slots
             if marked != UNCHECKED:
@@ -200,9 +161,7 @@ class Snapshot:
         mark(blind, estimates, exact, most_misses, scores, slots)
         return self._mended(queries, effort, skip, scores, slots)
 
-    def _without_vectors(
-        self, prepared: Floats, k: int, effort: Effort, skip: Codes
-    ) -> tuple[Floats, Ids]:
+    def _without_vectors(self, prepared: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
         transform = self.space.transform
         positions, _, scores = self.shortlist(prepared, effort, skip, refine=True)
         if self.exact_estimates:
@@ -212,7 +171,7 @@ class Snapshot:
                 if len(listed := listed[listed >= 0]):
                     decoded = self.space.decode(self._codes_at(listed))
                     scores[row, : len(listed)] = transform.compare(prepared[row : row + 1], decoded)
-        scores, slots = _best(scores, self.slots_at(positions), k)
+        scores, slots = best_of(scores, self.slots_at(positions), k)
         # An estimate may pass zero, which no distance does.
         return np.minimum(scores, 0) if transform.geometry.euclid else scores, slots
 
@@ -234,23 +193,15 @@ class Snapshot:
 
     def _mended(
         self, queries: Floats, effort: Effort, skip: Codes, scores: Floats, slots: Ids
-    ) -> tuple[Floats, Ids]:
+    ) -> Hits:
         """Answer the marked queries again. A blind one points where the sample never varied."""
-        assert self.vectors is not None
         blind, doubtful, k = slots[:, 0] == BLIND, slots[:, 0] == DOUBTFUL, slots.shape[1]
         if blind.any():
-            among = replace(self.id_map, dead=skip).live_slots()
-            prepared = self.space.prepare_queries(queries[blind])
-            scores[blind], slots[blind] = self.vectors.search_exactly(prepared, among, k)
+            among = np.flatnonzero(self.id_map.clear_in(skip))
+            scores[blind], slots[blind] = self.exactly(queries[blind], k, among)
         if doubtful.any():
             again, wider = np.flatnonzero(doubtful), effort.wider()
             for part in chunks(len(again), wider.candidates):
                 rows = again[part]
                 scores[rows], slots[rows] = self._by_codes(queries[rows], k, wider, skip)
         return scores, slots
-
-
-def _best(scores: Floats, slots: Ids, k: int) -> tuple[Floats, Ids]:
-    """Ties go to the lower slot, as they do in rescoring."""
-    rows, best = np.arange(len(scores))[:, None], np.lexsort((slots, -scores))[:, :k]
-    return scores[rows, best], slots[rows, best]

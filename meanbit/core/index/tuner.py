@@ -1,149 +1,120 @@
-"""Find the cheapest candidates and share of blocks that meet a recall target."""
+"""Tune an index against exact search over its own vectors, and keep it in tune."""
 
-from bisect import bisect_left
-from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import cache, partial
-from typing import TypeAlias
+from functools import cache
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from meanbit.core.arrays.ranges import Hits
+from meanbit.core.arrays.moments import Doubles
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats, Ids, chunks
-from meanbit.core.index.id_map import MAX_ROWS, IdMap
-from meanbit.core.index.snapshot import Snapshot, Tuning
+from meanbit.core.checks import Floats, Ids, chunks, slices
+from meanbit.core.index.id_map import MAX_ROWS
+from meanbit.core.index.rows import Rows, Tuning
 from meanbit.core.index.vector_file import VectorFile
 from meanbit.core.recall import guard
-from meanbit.core.recall.effort import Effort, meets
-from meanbit.core.recall.query_set import QuerySet, trials
-from meanbit.core.space.space import Space
+from meanbit.core.recall.effort import Effort
+from meanbit.core.recall.query_set import MOST_QUERIES, QuerySet, all_meet, stand_in_sets
 
-Search: TypeAlias = Callable[[Floats, int, Effort], Hits]
+State = TypeVar("State", bound=Rows)
 
-_SHARES = np.geomspace(0.002, 1, 72).tolist()
-_FEWEST_TO_PROBE = 4096
+_ENOUGH_QUERIES = 50
+# Recall that narrow vectors lose against float32, which no search over them can see.
+_HIDDEN_LOSS = {"float32": 0.0, "float16": 0.001, "int8": 0.015}
 
 
-def kept_in_tune(state: Snapshot, written: int) -> Snapshot:
+def answered_sets(
+    vectors: VectorFile, live: Ids, queries: Floats | None, recall: float, k: int
+) -> list[QuerySet]:
+    """One for the real queries; and one for each kind of stand-in, if the real ones are few."""
+    space, target = vectors.space, min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
+    sets = [] if queries is None else [QuerySet(queries, target)]
+    if queries is None or len(queries) < _ENOUGH_QUERIES:
+        own = live[sample_rows(len(live), MOST_QUERIES)]
+        sets += stand_in_sets(space, vectors.read(own), own, target, MOST_QUERIES)
+
+    def answered(each: QuerySet) -> QuerySet:
+        prepared, depth = space.prepare_queries(each.queries), min(k + each.extra, len(live))
+        return each.answered(k, *vectors.search_exactly(prepared, live, depth))
+
+    return list(map(answered, sets))
+
+
+def tuned(untuned: State, queries: Floats | None, recall: float, k: int) -> State:
+    state = untuned.ready_to_tune(queries)
+    vectors, live = state.vectors, state.id_map.live_slots()
+    assert vectors is not None
+    sets = answered_sets(vectors, live, queries, recall, k)
+
+    @cache
+    def recalls(each: QuerySet, effort: Effort) -> Doubles:
+        # A stored query takes one place in the shortlist for itself.
+        effort, found = effort._replace(candidates=effort.candidates + each.extra), []
+        for part in slices(len(each.queries), 64):
+            found.append(
+                state.search(each.queries[part], k + each.extra, effort, state.id_map.dead)
+            )
+            if vectors.row_bytes * len(live) > 1 << 28:
+                vectors.release()
+        return each.recalls(*map(np.concatenate, zip(*found, strict=True)))
+
+    best = state.cheapest(k, all_meet(sets, recalls))
+    reached, real = float(recalls(sets[0], best).mean()), queries is not None
+    sample = vectors.read(live[sample_rows(len(live), 2 * guard.RUN)])
+    misses = _measured(state, guard.foreseen_misses(state.space, sample), k, best.guarded(recall))
+    vectors.release()
+    tuning = Tuning(best.candidates, best.share, reached, recall, k, len(live), real, misses)
+    return replace(state, tuning=tuning)
+
+
+def kept_in_tune(state: State, written: int) -> State:
     """After a write: tuned again if it has doubled or halved, and raised if new rows need it."""
-    tuning, id_map = state.tuning, state.id_map
-    if tuning is None or not id_map.live:
+    tuning, live = state.tuning, state.id_map.live
+    if tuning is None or not live:
         return state
-    if not tuning.rows / 2 < id_map.live < 2 * tuning.rows:
+    # Where real queries were not kept, the guard alone follows growth.
+    repeatable = state.tuning_queries is not None or not tuning.real_queries
+    if repeatable and not tuning.rows / 2 < live < 2 * tuning.rows:
         usual = state.effort(tuning.k)
         state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
         assert state.tuning is not None
-        tuning = not_lowered(state.tuning, tuning, usual)
+        # Tuning again knows nothing of the rows that raised the usual effort, so that is kept.
+        tuning = _at_least(state.tuning, usual) if tuning.raised else state.tuning
     state = replace(state, tuning=tuning, watch=copy(state.watch))  # Copies share the old watch.
-    assert state.vectors is not None
-    if not (runs := new_rows(state.watch, state.vectors, id_map, written, tuning)):
+    if not (runs := _new_runs(state, written, tuning)):
         return state
     state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
-    search, usual = partial(state.search, skip=id_map.dead), state.effort(tuning.k)
-    return replace(state, tuning=raised(state.space, runs, tuning, usual, search, id_map.live))
+    usual, foreseen = state.effort(tuning.k), tuning.foreseen_misses
+    if (most := max(live / usual.candidates, 1 / usual.share)) <= 1:
+        return state
+    needed = guard.needed_effort(state.space, runs, foreseen, raised=tuning.raised, most=most)
+    if (scale := min(most, _measured(state, needed, tuning.k, usual))) <= 1:
+        return state
+    return replace(state, tuning=_at_least(tuning, tuning.effort.scaled(scale)))
 
 
-def not_lowered(new: Tuning, old: Tuning, usual: Effort) -> Tuning:
-    """Tuning again knows nothing of the rows that raised the `usual` effort, so that is kept."""
-    if not old.raised:
-        return new
-    count, share = max(usual.candidates, new.candidates), max(usual.share, new.probed_share)
-    return replace(new, candidates=count, probed_share=share, raised=True)
+def _at_least(tuning: Tuning, effort: Effort) -> Tuning:
+    count = min(max(effort.candidates, tuning.candidates), MAX_ROWS)
+    share = min(max(effort.share, tuning.probed_share), 1.0)
+    return replace(tuning, candidates=count, probed_share=share, raised=True)
 
 
-def new_rows(
-    watch: guard.Watch, vectors: VectorFile, id_map: IdMap, written: int, tuning: Tuning
-) -> list[Floats]:
+def _new_runs(state: Rows, written: int, tuning: Tuning) -> list[Floats]:
     """The runs of the newest rows that the guard should measure after this write, if any."""
-    if written < 1 or not watch.due(written, vectors.read(np.array([id_map.count - 1]))):
+    vectors, end = state.vectors, state.id_map.count
+    assert vectors is not None
+    if written < 1 or not state.watch.due(written, vectors.read(np.array([end - 1]))):
         return []
-    count = min(id_map.count, max(written, guard.RUN))
-    newest = id_map.count - count + sample_rows(count, guard.MOST_ROWS)
-    return watch.unfamiliar(vectors.space, vectors.read(newest), tuning.foreseen_misses)
+    count = min(end, max(written, guard.RUN))
+    newest = vectors.read(end - count + sample_rows(count, guard.MOST_ROWS))
+    return state.watch.unfamiliar(state.space, newest, tuning.foreseen_misses)
 
 
-def raised(
-    space: Space, runs: list[Floats], tuning: Tuning, usual: Effort, search: Search, rows: int
-) -> Tuning:
-    """The tuning, with as much more effort as the guard asks for."""
-    most = max(rows / usual.candidates, 1 / usual.share)
-    if most <= 1:
-        return tuning
-    needed = guard.needed_effort(
-        space, runs, tuning.foreseen_misses, raised=tuning.raised, most=most
-    )
-    if (scale := min(most, _measured(needed, tuning.k, usual, search))) <= 1:
-        return tuning
-    more = tuning.effort.scaled(scale)
-    candidates = min(more.candidates, MAX_ROWS)
-    return replace(tuning, candidates=candidates, probed_share=more.share, raised=True)
-
-
-def foreseen(vectors: VectorFile, live: Ids, k: int, effort: Effort, search: Search) -> float:
-    sample = vectors.read(live[sample_rows(len(live), 2 * guard.RUN)])
-    return _measured(guard.foreseen_misses(vectors.space, sample), k, effort, search)
-
-
-def _measured(
-    measurement: guard.Measurement[float], k: int, usual: Effort, search: Search
-) -> float:
+def _measured(state: Rows, measurement: guard.Measurement[float], k: int, usual: Effort) -> float:
     def scores(probes: Floats, scale: float) -> Floats:
-        effort = usual.scaled(max(scale, k / usual.candidates))
+        effort, dead = usual.scaled(max(scale, k / usual.candidates)), state.id_map.dead
         parts = chunks(len(probes), effort.candidates)
-        return np.concatenate([search(probes[part], k, effort)[0] for part in parts])
+        return np.concatenate([state.search(probes[part], k, effort, dead)[0] for part in parts])
 
     return guard.measured(measurement, scores)
-
-
-def tuned(snapshot: Snapshot, queries: Floats | None, recall: float, k: int) -> Snapshot:
-    state = snapshot.settled()
-    state = replace(state, partitions=state.partitions.split(state.id_map.alive(), state.points))
-    vectors, rows = state.vectors, state.id_map.live
-    assert vectors is not None
-    live = state.id_map.live_slots()
-    tests = trials(vectors, live, queries, recall, k)
-
-    @cache
-    def recalls(test: QuerySet, effort: Effort) -> NDArray[np.float64]:
-        found = []
-        for start in range(0, len(test.queries), 64):
-            found.append(
-                state.search(test.queries[start : start + 64], test.k, effort, state.id_map.dead)
-            )
-            if vectors.row_bytes * rows > 1 << 28:
-                vectors.release()
-        return test.recalls(*map(np.concatenate, zip(*found, strict=True)))
-
-    def passes(effort: Effort) -> bool:
-        # A stand-in takes one place in the shortlist for itself.
-        efforts = (effort._replace(candidates=effort.candidates + test.k - k) for test in tests)
-        return all(meets(recalls(t, e), t.target) for t, e in zip(tests, efforts, strict=True))
-
-    def cost(effort: Effort) -> float:
-        """In bytes scanned. A vector is fetched from afar, so its bytes cost several times more."""
-        scanned = effort.share * rows * state.partitions.blocks.shape[1]
-        return float(scanned + effort.candidates * (5 * vectors.row_bytes + 2500))
-
-    candidates = k
-    while candidates < rows and not passes(Effort(candidates)):
-        candidates = int(candidates * (1.2 if candidates < 20 * k else 1.6)) + 1
-    best = Effort(candidates)
-    shares = _SHARES
-    while rows >= _FEWEST_TO_PROBE and cost(Effort(candidates, 0)) < cost(best):
-        place = bisect_left(shares[:-1], True, key=lambda share: passes(Effort(candidates, share)))
-        effort, shares = Effort(candidates, shares[place]), shares[: place + 1]
-        if cost(effort) > 1.15 * cost(best):
-            break
-        best = min(best, effort, key=cost)
-        candidates = int(candidates * 1.25) + 1
-    first = tests[0]
-    measured = float(recalls(first, best._replace(candidates=best.candidates + first.k - k)).mean())
-    search = partial(state.search, skip=state.id_map.dead)
-    misses = foreseen(vectors, live, k, best.guarded(recall), search)
-    vectors.release()
-    real = queries is not None
-    tuning = Tuning(best.candidates, best.share, measured, recall, k, rows, real, misses)
-    return replace(state, tuning=tuning, tuning_queries=queries)

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
 
-Setting = TypeVar("Setting", int, float)
+Setting = TypeVar("Setting")
 
 _WIDER = 4
 
@@ -89,15 +88,11 @@ def meets(per_query: NDArray[np.float64], target: float) -> bool:
     return bool(per_query.mean() - 3 * per_query.std() / len(per_query) ** 0.5 >= target)
 
 
-def smallest_setting(
-    settings: Sequence[Setting],
-    recalls_at: Callable[[Setting], NDArray[np.float64]],
-    target: float,
-) -> tuple[Setting, float]:
-    """The first of the rising `settings` that `meets` the target, else the last; and its recall.
+def steps(least: int, most: int, count: int) -> list[int]:
+    """Up to `count` settings that rise by one factor."""
+    return sorted(set(np.geomspace(least, max(least, most), count).round().astype(int).tolist()))
 
-    `recalls_at(setting)` gives each query's recall.
-    """
-    measure = cache(recalls_at)
-    place = bisect_left(settings[:-1], True, key=lambda setting: meets(measure(setting), target))
-    return settings[place], float(measure(settings[place]).mean())
+
+def least_effort(settings: Sequence[Setting], passes: Callable[[Setting], bool]) -> Setting:
+    """The first of the rising `settings` that passes, or else the last."""
+    return settings[bisect_left(settings[:-1], True, key=passes)]

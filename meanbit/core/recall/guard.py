@@ -16,8 +16,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from meanbit.core.arrays.exact import less_rounding
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats
+from meanbit.core.checks import Floats, slices
 from meanbit.core.recall.stand_ins import pairs, usual_rows
 from meanbit.core.space.space import Space
 
@@ -236,15 +237,15 @@ def _misses(probes: Floats, scale: float) -> Measurement[NDArray[np.float64]]:
     """By score, so that any of several tied rows will do."""
     found, best = (yield probes, scale), (yield probes, _WIDE * scale)
     bars = np.maximum(found, best)[:, -1:]
-    misses: NDArray[np.float64] = (found < bars - 2e-6 * np.abs(bars)).mean(1)
+    misses: NDArray[np.float64] = (found < less_rounding(bars)).mean(1)
     return misses
 
 
 def _miss_more(probes: Floats, scale: float, share: float) -> Measurement[bool]:
     """Whether the probes miss more than `share`. It stops asking once that is plain."""
     misses = np.empty(0)
-    for start in range(0, len(probes), _PROBES_A_ROUND):
-        more = yield from _misses(probes[start : start + _PROBES_A_ROUND], scale)
+    for part in slices(len(probes), _PROBES_A_ROUND):
+        more = yield from _misses(probes[part], scale)
         misses = np.concatenate([misses, more])
         spread = max(misses.std(), (share / 6) ** 0.5)  # Misses come in bursts, or not at all.
         if abs(misses.mean() - share) > 2 * spread / len(misses) ** 0.5:

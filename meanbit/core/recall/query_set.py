@@ -1,69 +1,86 @@
-"""Queries with known answers, against which any index over a VectorFile can be tuned."""
+"""Queries with a recall to meet, and how to mark what a search finds for them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from meanbit.core.arrays.exact import less_rounding
+from meanbit.core.arrays.moments import Doubles
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats, Ids
-from meanbit.core.index.vector_file import VectorFile
-from meanbit.core.recall.stand_ins import blends, documents_target
+from meanbit.core.checks import Floats
+from meanbit.core.recall.effort import meets
+from meanbit.core.recall.stand_ins import blends
 from meanbit.core.space.space import Space
 
+Setting = TypeVar("Setting")
+
 MOST_QUERIES = 512
-_ENOUGH_QUERIES = 50
-# Recall that narrow vectors lose against float32, which no search over them can see.
-_HIDDEN_LOSS = {"float32": 0.0, "float16": 0.001, "int8": 0.015}
 
 
 @dataclass(frozen=True, eq=False)
 class QuerySet:
     queries: Floats
-    k: int  # To ask for. A stored query also finds itself, which does not count.
     target: float
-    own_slots: Ids  # -1 for a query that is not stored.
-    bars: Floats  # The score of each query's last true neighbour.
-    wanted: int
+    own: NDArray[Any] | None = None
+    """The queries' ids, if they are stored. Each then finds itself too, which does not count."""
+    true_scores: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
+    """Of each query's true neighbours, best first."""
 
-    def recalls(self, scores: Floats, slots: Ids) -> NDArray[np.float64]:
-        """By score, so that any of several tied rows will do."""
-        hits = (scores >= self.bars[:, None]) & (slots >= 0) & (slots != self.own_slots[:, None])
-        result: NDArray[np.float64] = np.minimum(hits.sum(1) / max(self.wanted, 1), 1)
-        return result if self.wanted else np.ones(len(hits))
+    @property
+    def extra(self) -> int:
+        """How many more hits than k to ask for."""
+        return int(self.own is not None)
+
+    def answered(self, k: int, scores: Floats, ids: NDArray[Any]) -> Self:
+        """With the truth: an exact search's `k + extra` hits or more, or else every row."""
+        others = -np.sort(np.where(self._others(ids), -scores, np.inf), axis=1)
+        return replace(self, true_scores=others[:, : min(k, scores.shape[1] - self.extra)])
+
+    def recalls(self, scores: Floats, ids: NDArray[Any]) -> Doubles:
+        """From the exact scores of a search's hits, so that any of several tied rows will do."""
+        if not (wanted := self.true_scores.shape[1]):
+            return np.ones(len(scores))
+        others = self._others(ids)
+        counted = others & (others.cumsum(1) <= wanted)
+        hits = counted & (scores >= less_rounding(self.true_scores[:, -1:]))
+        result: Doubles = hits.sum(1) / wanted
+        return result
+
+    def _others(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
+        return np.ones(ids.shape, np.bool_) if self.own is None else ids != self.own[:, None]
 
 
-def trial_queries(space: Space, queries: ArrayLike | None) -> Floats | None:
+def stand_in_sets(
+    space: Space | None,
+    documents: Floats,
+    own: NDArray[Any],
+    target: float,
+    count: int,
+    seed: int = 0,
+) -> list[QuerySet]:
+    """Up to `count` blends of stored documents, and then those documents themselves.
+
+    A document lies nearer to its neighbours than a real query does, so it may miss less.
+    """
+    stored = QuerySet(documents, 1 - (1 - target) / 5, own)
+    if space is None or space.codec is None:  # The backend's own graph then decides the recall.
+        return [stored]
+    return [QuerySet(blends(space, documents, count, seed), target), stored]
+
+
+def all_meet(
+    sets: Sequence[QuerySet], recalls: Callable[[QuerySet, Setting], Doubles]
+) -> Callable[[Setting], bool]:
+    """A test of settings, for `least_effort`. `recalls` gives each query's."""
+    return lambda setting: all(meets(recalls(each, setting), each.target) for each in sets)
+
+
+def tuning_queries(space: Space, queries: ArrayLike | None) -> Floats | None:
     """A checked copy of the user's queries, or of a sample if they are many."""
     if queries is None:
         return None
     checked = space.check(queries, "queries")
     return checked[sample_rows(len(checked), MOST_QUERIES)]
-
-
-def trials(
-    vectors: VectorFile, live: Ids, queries: Floats | None, recall: float, k: int
-) -> list[QuerySet]:
-    """One for the real queries; and one for each kind of stand-in, if the real ones are few."""
-    found, target = [], min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
-    if queries is not None:
-        found.append(_trial(vectors, live, queries, np.full(len(queries), -1), target, k))
-    if queries is None or len(queries) < _ENOUGH_QUERIES:
-        own = live[sample_rows(len(live), MOST_QUERIES)]
-        documents = vectors.read(own)
-        if len(blended := blends(vectors.space, documents, MOST_QUERIES)):
-            found.append(_trial(vectors, live, blended, np.full(len(blended), -1), target, k))
-        found.append(_trial(vectors, live, documents, own, documents_target(target), k))
-    return found
-
-
-def _trial(
-    vectors: VectorFile, live: Ids, queries: Floats, own: Ids, target: float, k: int
-) -> QuerySet:
-    extra = int(own[0] >= 0)
-    scores, slots = vectors.search_exactly(vectors.space.prepare_queries(queries), live, k + extra)
-    wanted = min(k, len(live) - extra)
-    others = -np.sort(np.where(slots == own[:, None], np.inf, -scores), axis=1)
-    bars = others[:, max(wanted - 1, 0)]
-    # Room for rounding, since a query may reach the kernel normalised or not.
-    return QuerySet(queries, k + extra, target, own, bars - np.abs(bars) * np.float32(5e-7), wanted)

@@ -11,11 +11,6 @@ from meanbit.core.checks import Floats
 from meanbit.core.space.space import Space
 
 
-def documents_target(recall: float) -> float:
-    """A document lies nearer to its neighbours than a real query does, so it may miss less."""
-    return 1 - (1 - recall) / 5
-
-
 def usual_rows(space: Space, sample: Floats) -> Floats:
     """Normalised, and without outliers: one of them could outweigh all the others."""
     rows = space.check(sample)
@@ -26,11 +21,8 @@ def usual_rows(space: Space, sample: Floats) -> Floats:
 def blends(space: Space, sample: Floats, count: int, seed: int = 0) -> Floats:
     """Queries that vary as the sample does, but lie near no row of it.
 
-    They are somewhat harder than real queries, so tuning holds them to the plain target. A Space
-    without codes gets none: its recall is that of the backend's own graph, which we never lower.
+    They are somewhat harder than real queries, so tuning holds them to the plain target.
     """
-    if space.codec is None:
-        return sample[:0]
     rows = usual_rows(space, sample)
     mean = rows.mean(0)
     weights = np.random.default_rng(seed).standard_normal((count, len(rows)), np.float32)

@@ -61,7 +61,7 @@ def write(space: "Space") -> bytes:
 def read(data: bytes) -> tuple[Transform, Codec | None, int, int, float]:
     settings, arrays = storage.unpack("Space", VERSION, data)
     with storage.parsing("Space"):
-        transform, name = _frame(settings, arrays), settings["codec"]
+        transform, name = _transform(settings, arrays), settings["codec"]
         dim = transform.projection.dim if transform.projection else len(transform.mean)
         size = check_settings(dim, transform.scores, transform.metric, name, settings["code_bytes"])
         coder = None if name is None else codec_class(name).read(transform.geometry, size, arrays)
@@ -72,7 +72,7 @@ def read(data: bytes) -> tuple[Transform, Codec | None, int, int, float]:
         return transform, coder, size, rows, share
 
 
-def _frame(settings: dict[str, Any], arrays: Arrays) -> Transform:
+def _transform(settings: dict[str, Any], arrays: Arrays) -> Transform:
     mean = take(arrays, "mean", np.float32, None)
     dim = check_dim(len(mean))
     blocks = tuple(Block(**block) for block in settings["blocks"] or ()) or None

@@ -3,13 +3,11 @@
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from meanbit.adapters.contract import Collection, TunedByCandidates, TunesItself
 from meanbit.core.analysis.forecast import MAX_FORECAST_K
 from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.recall.effort import check_recall
+from meanbit.core.recall.effort import check_recall, steps
 from meanbit.core.storage import StrPath
 from meanbit.migrate.records.checks import lossy_notices
 from meanbit.migrate.reports import OnProgress, TuningReport
@@ -46,16 +44,14 @@ def tune(
                 raise InputError(
                     f"{tuned.name} rescores no candidates, so there is nothing to tune"
                 )
-            recall_meter = RecallMeter(tuned, tuned, queries, k, pace).read_all()
+            recall_meter = RecallMeter(tuned, tuned, queries, k, pace, recall).read_all()
             before = recall_meter.measure(recall)
             asked = None if recall_meter.stand_ins else recall_meter.queries
             if isinstance(tuning, TunesItself):
                 tuning.tune(asked, recall, k)
             elif isinstance(tuning, TunedByCandidates):
-                most = max(k + 1, min(max(MOST_CANDIDATES, 40 * k), tuned.count()))
-                settings = np.unique(np.geomspace(k + 1, most, 32).round().astype(int)).tolist()
-                least = recall_meter.least_candidates(settings, recall)
-                tuning.set_candidates(least, k)
+                most = min(max(MOST_CANDIDATES, 40 * k), tuned.count())
+                tuning.set_candidates(recall_meter.least_candidates(steps(k + 1, most, 32)), k)
             after = recall_meter.measure(recall)
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.

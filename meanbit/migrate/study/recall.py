@@ -1,7 +1,6 @@
 """A collection's real recall, against an exact search of our own over its original vectors."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,9 @@ from meanbit.adapters.contract import Batch, Collection, Id
 from meanbit.core.analysis.forecast import MAX_QUERIES, split_queries
 from meanbit.core.arrays.exact import ExactSearch, recall_interval, similarity
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats
-from meanbit.core.recall.effort import smallest_setting
-from meanbit.core.recall.stand_ins import blends, documents_target
+from meanbit.core.checks import Floats, slices
+from meanbit.core.recall.effort import least_effort
+from meanbit.core.recall.query_set import QuerySet, all_meet, stand_in_sets
 from meanbit.migrate.records.compare import fetch
 from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.batches import walk
@@ -23,36 +22,34 @@ from meanbit.migrate.study.sample import sample
 
 STAND_INS = 300
 _QUERIES_A_CALL = 32
-_TIE = 2e-6
 
 
 class RecallMeter:
     """Give it every record of `originals` through `add`; then it marks `searched`'s hits."""
 
     def __init__(
-        self, searched: Collection, originals: Collection, queries: Any, k: int, pace: Pace
+        self,
+        searched: Collection,
+        originals: Collection,
+        queries: Any,
+        k: int,
+        pace: Pace,
+        goal: float = 0.95,
     ) -> None:
+        """`least_candidates` aims for the `goal`."""
         self.searched, self.originals, self.k, self.pace = searched, originals, k, pace
         # The other third may have been used to fit the Space.
         asked = split_queries(load_queries(queries, searched))[1]
-        self.own: list[Id] = []
-        """The ids of the first queries, which are stored documents. Blends follow them."""
+        self.stand_ins = asked is None
         if asked is None:
             drawn = sample(originals, STAND_INS, pace, seed=1)
-            self.queries, self.own = drawn.vectors, drawn.ids
-            if searched.space is not None:
-                blended = blends(searched.space, drawn.vectors, STAND_INS)
-                self.queries = np.vstack([drawn.vectors, blended])
+            own = np.array(drawn.ids, object)
+            self._sets = stand_in_sets(searched.space, drawn.vectors, own, goal, STAND_INS)
         else:
-            self.queries = asked[sample_rows(len(asked), MAX_QUERIES)]
-        kinds = range(len(self.own)), range(len(self.own), len(self.queries))
-        self._kinds = list(filter(None, kinds))
+            self._sets = [QuerySet(asked[sample_rows(len(asked), MAX_QUERIES)], goal)]
+        self.queries = np.vstack([each.queries for each in self._sets])
         self._exact = ExactSearch(self.queries, k + self.stand_ins, self._score)
         self._ids: dict[int, Id] = {}
-
-    @property
-    def stand_ins(self) -> bool:
-        return bool(self.own)
 
     def add(self, batch: Batch) -> None:
         batch = batch.with_vectors()
@@ -70,31 +67,32 @@ class RecallMeter:
         """Blends are harder than real queries, so they count only if they fall far under `goal`."""
         tuning = self.searched.tuning
         used = candidates or (tuning.candidates(self.k) if tuning else None)
-        each, *blended = (self._recalls(kind, candidates) for kind in self._kinds)
+        *blended, each = (self._recalls(kind, candidates) for kind in self._sets)
         if blended and blended[0].mean() < min(each.mean(), 1 - 2 * (1 - goal)):
             each = blended[0]
         low, high = recall_interval(each)
         return Recall(float(each.mean()), low, high, self.k, used, len(each), self.stand_ins)
 
-    def least_candidates(self, settings: Sequence[int], recall: float) -> int:
-        """The first of the rising `settings` that every kind of query passes with."""
-        for kind in self._kinds:
-            target = documents_target(recall) if kind.start < len(self.own) else recall
-            least, _ = smallest_setting(settings, partial(self._recalls, kind), target)
-            settings = settings[settings.index(least) :]
-        return settings[0]
+    def least_candidates(self, settings: Sequence[int]) -> int:
+        return least_effort(settings, all_meet(self._sets, self._recalls))
 
-    def _recalls(self, queries: range, candidates: int | None) -> NDArray[np.float64]:
-        """Each query's recall. A hit that ties with the k-th true neighbour counts as one."""
-        meter = self.pace.meter("measuring recall", len(queries))
-        depth = self.k + (queries.start < len(self.own))
-        each = []
-        for start in queries[::_QUERIES_A_CALL]:
-            block = self.queries[start : min(start + _QUERIES_A_CALL, queries.stop)]
-            found = self.searched.search(block, depth, candidates)
-            each += self._mark(start, found)
-            meter.advance(len(block))
-        return np.array(each)
+    def _recalls(self, kind: QuerySet, candidates: int | None) -> NDArray[np.float64]:
+        count, depth = len(kind.queries), self.k + kind.extra
+        ours = np.s_[:count] if kind is self._sets[0] else np.s_[-count:]
+        true_scores = self._exact.scores[ours]
+        true_ids = np.frompyfunc(self._ids.get, 1, 1)(self._exact.rows[ours])
+        scores, ids = np.full((count, depth), np.nan, np.float32), np.full((count, depth), None)
+        meter = self.pace.meter("measuring recall", count)
+        for part in slices(count, _QUERIES_A_CALL):
+            queries, best = kind.queries[part], zip(true_ids[part], true_scores[part], strict=True)
+            known = [dict(zip(*pair, strict=True)) for pair in best]
+            found = self.searched.search(queries, depth, candidates)
+            self._score_others(queries, found, known)
+            for row, (hits, scored) in enumerate(zip(found, known, strict=True), part.start):
+                for place, key in enumerate(dict.fromkeys(hits[:depth])):
+                    ids[row, place], scores[row, place] = key, scored.get(key, np.nan)
+            meter.advance(len(queries))
+        return kind.answered(self.k, true_scores, true_ids).recalls(scores, ids)
 
     def _score(self, queries: Floats, vectors: Floats) -> Floats:
         space = self.searched.space
@@ -107,24 +105,17 @@ class RecallMeter:
             scores[:, sound] = space.score(queries, vectors[sound])
         return scores
 
-    def _mark(self, start: int, found: list[list[Id]]) -> list[float]:
-        sheets = []
-        for query, hits in enumerate(found, start):
-            own = self.own[query] if query < len(self.own) else None
-            ranked = zip(self._exact.rows[query].tolist(), self._exact.scores[query], strict=True)
-            best = [(self._ids[row], score) for row, score in ranked if self._ids[row] != own]
-            truth = dict(best[: self.k])
-            got = [key for key in dict.fromkeys(hits) if key != own][: self.k]
-            sheets.append((query, truth, got, [key for key in got if key not in truth]))
-        doubtful = list(dict.fromkeys(key for *_, others in sheets for key in others))
-        records = fetch(self.originals, doubtful, self.pace).with_vectors()
+    def _score_others(
+        self, queries: Floats, found: list[list[Id]], known: list[dict[Id, float]]
+    ) -> None:
+        """Add each query's other hits to its `known` scores, since they may tie with the best."""
+        others = [
+            [k for k in hits if k not in best] for hits, best in zip(found, known, strict=True)
+        ]
+        keys = list(dict.fromkeys(key for each in others for key in each))
+        records = fetch(self.originals, keys, self.pace).with_vectors()
         place = {key: row for row, key in enumerate(records.ids)}
-        marks = []
-        for query, truth, got, others in sheets:
-            right = len(got) - len(others)
-            if truth and (rows := [place[key] for key in others if key in place]):
-                bar = min(truth.values())
-                scores = self._score(self.queries[query : query + 1], records.vectors[rows])
-                right += int((scores >= bar - _TIE * abs(bar)).sum())
-            marks.append(min(1.0, right / len(truth)) if truth else 1.0)
-        return marks
+        for query, each, scores in zip(queries, others, known, strict=True):
+            if held := [key for key in each if key in place]:
+                exact = self._score(query[None], records.vectors[[place[key] for key in held]])
+                scores.update(zip(held, exact[0], strict=True))

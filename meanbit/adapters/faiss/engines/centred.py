@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meanbit.adapters.faiss.engines.first_pass import write_native
-from meanbit.adapters.faiss.engines.protocol import from_score, refuse_unknown, to_score
+from meanbit.adapters.faiss.engines.protocol import Engine, from_score, refuse_unknown, to_score
 from meanbit.adapters.faiss.plain.contents import (
     Contents,
     contents_of,
@@ -28,9 +29,11 @@ from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, Ids, check_k, chunks
 from meanbit.core.errors import SpaceError
 from meanbit.core.index import Tuning
+from meanbit.core.index.saves import Saves
+from meanbit.core.index.tuner import answered_sets
 from meanbit.core.index.vector_file import VectorFile, no_hits
-from meanbit.core.recall.effort import check_recall, smallest_setting
-from meanbit.core.recall.query_set import QuerySet, trial_queries, trials
+from meanbit.core.recall.effort import check_recall, least_effort, steps
+from meanbit.core.recall.query_set import QuerySet, all_meet, tuning_queries
 from meanbit.core.space.space import Space
 
 _KIND, _VERSION = "centred FAISS index", 1
@@ -81,13 +84,15 @@ def empty_like(source: Contents | None, space: Space, metric_type: int) -> Any:
     return faiss.IndexFlat(space.dim, metric_type)
 
 
-class CentredFloats:
+class CentredFloats(Engine):
     """An engine over a flat, HNSW or IVF index of `space.prepare(vectors)`."""
+
+    space: Any = None
+    rescore = "float32"
 
     def __init__(self, space: Space, core: Any) -> None:
         """`core` is empty, and trained if it needs to be."""
-        self.space = space
-        self.attachment = b""
+        self.space, self.saves = space, Saves()
         self._goal: _Goal | None = None
         self._owner: Any = None  # a loaded index frees its core when it goes
         self._lengths: dict[int, int] = {}  # by key: two float32 lengths, viewed as one int64
@@ -108,7 +113,7 @@ class CentredFloats:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CentredFloats":
         twin = copy(self)
-        twin._owner, twin._lengths = None, self._lengths.copy()
+        twin._owner, twin._lengths, twin.saves = None, self._lengths.copy(), Saves()
         twin.core = twin._index = copy_apart(self.core)
         if self._index is self.core:
             map_afresh(twin.core)
@@ -224,24 +229,24 @@ class CentredFloats:
         if (least := self.effort) is None:
             return None
         recall, k = check_recall(recall), check_k(k)
-        asked = trial_queries(self.space, queries)
-        keys, vectors, reached = np.sort(self.ids), VectorFile.empty(self.space), []
+        asked = tuning_queries(self.space, queries)
+        keys, vectors = np.sort(self.ids), VectorFile.empty(self.space)
         for part in chunks(len(keys), self.space.dim):
             vectors = vectors.appended(self.reconstruct(keys[part]))
+        sets = answered_sets(vectors, np.arange(len(keys)), asked, recall, k)
+
+        @cache
+        def recalls(each: QuerySet, effort: int) -> Any:
+            found = self.search(each.queries, k + each.extra, candidates=effort)[1]
+            slots = np.where(found < 0, -1, np.searchsorted(keys, found))
+            prepared = self.space.prepare_queries(each.queries)
+            return each.recalls(*vectors.rescore(prepared, slots, k + each.extra))
+
         most = getattr(self.core, "nlist", min(len(keys), 4096))
-        for trial in trials(vectors, np.arange(len(keys)), asked, recall, k):
-
-            def recalls(effort: int, trial: QuerySet = trial) -> Any:
-                found = self.search(trial.queries, trial.k, candidates=effort)[1]
-                slots = np.where(found < 0, -1, np.searchsorted(keys, found))
-                prepared = self.space.prepare_queries(trial.queries)
-                return trial.recalls(*vectors.rescore(prepared, slots, trial.k))
-
-            efforts = np.unique(np.geomspace(least, max(least, most), 24).round().astype(int))
-            least, measured = smallest_setting(efforts.tolist(), recalls, trial.target)
-            reached.append(measured)
+        least = least_effort(steps(least, most, 24), all_meet(sets, recalls))
+        reached = float(recalls(sets[0], least).mean())
         self.effort, self._goal = least, _Goal(recall, asked, k, max(256, len(keys) // 4))
-        return Tuning(max(k, least), 1.0, reached[0], recall, k, len(keys), asked is not None)
+        return Tuning(max(k, least), 1.0, reached, recall, k, len(keys), asked is not None)
 
     def take_tuning(self, other: "CentredFloats") -> None:
         """It may not have seen all of these rows."""
@@ -366,7 +371,7 @@ def _read_goal(space: Space, arrays: storage.Arrays) -> _Goal | None:
         return None
     with storage.parsing(_KIND):
         recall, k, writes_left = storage.take(arrays, "goal", np.float64, 3).tolist()
-        queries = trial_queries(space, arrays.get("tuning_queries"))
+        queries = tuning_queries(space, arrays.get("tuning_queries"))
         return _Goal(check_recall(recall), queries, check_k(int(k)), int(writes_left))
 
 

@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from meanbit.adapters.contract import Layout
 from meanbit.adapters.faiss.engines.centred import CentredFloats, empty_like, fits_one_file
 from meanbit.adapters.faiss.engines.first_pass import FLOAT_FLAT
@@ -12,8 +9,6 @@ from meanbit.adapters.faiss.engines.protocol import Engine
 from meanbit.adapters.faiss.engines.rescored import Rescored
 from meanbit.adapters.faiss.migration.costs import BINARY_INDEXES
 from meanbit.adapters.faiss.plain.contents import Contents
-from meanbit.core.arrays.exact import lengths
-from meanbit.core.checks import Floats, Ids
 from meanbit.core.index import Index
 from meanbit.core.space.space import Space
 
@@ -33,26 +28,11 @@ def engine_for(
 
 
 def layout_of(engine: Engine) -> Layout:
-    space, kind = engine.space, getattr(engine, "kind", None)
+    space, kind = engine.space, engine.kind
     return Layout(
         space.scores,
         space.codec or "none",
         space.code_bytes if space.codec else None,
-        getattr(engine, "rescore", "float32") or "none",
+        engine.rescore or "none",
         kind if kind in BINARY_INDEXES else None,
     )
-
-
-def stale(engine: Engine, keys: Ids, vectors: Floats) -> NDArray[np.bool_] | None:
-    """Where a stored code does not stand for its vector."""
-    space = engine.space
-    if not isinstance(engine, Index | Rescored) or not space.codec or engine.rescore is None:
-        return None
-    stored, fresh = engine.codes(keys), space.encode(vectors)
-    wrong: NDArray[np.bool_] = (stored != fresh).any(1)
-    if wrong.any():
-        # Rounding can give another code that is as good.
-        prepared = space.prepare(vectors[wrong])
-        held, best = (lengths(space.decode(c[wrong]) - prepared).ravel() for c in (stored, fresh))
-        wrong[wrong] = held > 1.25 * best + 0.02 * space.spread**0.5
-    return wrong

@@ -15,6 +15,7 @@ from meanbit.core.arrays.ranges import Hits, Ranges, range_by_search
 from meanbit.core.checks import Floats, Ids, as_ids, check_choice
 from meanbit.core.index.folder import MANIFEST
 from meanbit.core.index.id_map import with_room
+from meanbit.core.index.saves import Saves
 from meanbit.core.index.vector_file import no_hits
 from meanbit.core.space.freezing import FreezeSchedule
 from meanbit.core.space.pending import PendingSpace
@@ -22,11 +23,14 @@ from meanbit.core.space.pending import PendingSpace
 KIND, VERSION = "stream", 1
 
 
-class PendingEngine:
+class PendingEngine(Engine):
     """`kind` and `rescore` are those of the engine that takes over."""
 
+    space: Any = None
+    rescore: Any = None
+
     def __init__(self, space: PendingSpace, kind: str | None, rescore: Any) -> None:
-        self.space, self.kind, self.rescore, self.attachment = space, kind, rescore, b""
+        self.space, self.kind, self.rescore, self.saves = space, kind, rescore, Saves()
         self._rows: dict[int, int] = {}
         self._vectors: Floats = np.empty((0, space.dim), np.float32)
         self._used, self._schedule = 0, FreezeSchedule(space)
@@ -109,7 +113,7 @@ class PendingEngine:
             engine.tune()  # From now on it keeps itself in tune.
         return engine
 
-    def save(self, folder: Path, attachment: bytes = b"") -> None:
+    def write_folder(self, folder: Path, attachment: bytes) -> None:
         ids, rows, vectors = self._held()
         settings = {"pending": self.space.to_json(), "index": self.kind, "rescore": self.rescore}
         arrays: storage.Arrays = {

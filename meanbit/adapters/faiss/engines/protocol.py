@@ -1,6 +1,6 @@
 """What the wrapper asks of the thing that holds the vectors. `meanbit.Index` is one."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import faiss
 import numpy as np
@@ -10,6 +10,7 @@ from meanbit.core.arrays.ranges import Hits, Ranges
 from meanbit.core.checks import Floats, Ids, Metric
 from meanbit.core.errors import InputError
 from meanbit.core.index import Tuning
+from meanbit.core.index.saves import Saves
 
 
 class Engine(Protocol):
@@ -18,8 +19,17 @@ class Engine(Protocol):
     Input is already checked, and the wrapper keeps writes apart from everything else.
     """
 
+    attachment: bytes = b""
+    saves: Saves
+    edits: int = 0
+    """Counts writes, if they can also come from outside the wrapper."""
+    kind: str | None = None
+    reads_need_lock: bool = True
+
     @property
     def space(self) -> Any: ...
+    @property
+    def rescore(self) -> Any: ...
     @property
     def ids(self) -> Ids: ...
     @property
@@ -36,6 +46,18 @@ class Engine(Protocol):
         self, queries: Floats, threshold: float, /, *, allow: Ids | None = ...
     ) -> Ranges: ...
     def tune(self, recall: float = ..., queries: Any = ..., k: int = ...) -> Tuning | None: ...
+
+    def take_tuning(self, other: Self, /) -> None:
+        """Keep what another saver has tuned."""
+
+    def tuned_candidates(self, k: int, /) -> int | None:
+        return None
+
+    def stale(self, ids: Ids, vectors: Floats, /) -> NDArray[np.bool_] | None:
+        return None
+
+    def release(self) -> None:
+        """Let go of mapped pages."""
 
 
 def from_score(score: Any, metric: Metric, metric_type: int) -> Any:

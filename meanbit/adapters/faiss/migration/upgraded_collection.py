@@ -13,7 +13,7 @@ from meanbit.adapters.faiss.migration.plain_collection import FaissCollection, p
 from meanbit.adapters.faiss.stored.documents import documents_of
 from meanbit.adapters.faiss.stored.saving import write_index
 from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
-from meanbit.core.checks import Floats, Ids
+from meanbit.core.checks import Floats, Ids, slices
 from meanbit.core.errors import InputError
 from meanbit.core.index.vector_file import VectorFile
 from meanbit.core.space.space import Space
@@ -76,7 +76,7 @@ class UpgradedCollection(FaissCollection, TunesItself):
             vectors[part] = self.index.reconstruct_batch(numbers[part])
         stale = None
         if check and len(numbers):
-            stale = choice.stale(self.index.engine, self.index.numbering.keys(numbers), vectors)
+            stale = self.index.engine.stale(self.index.numbering.keys(numbers), vectors)
         return Batch(self._named(numbers), vectors, stale=stale)
 
     def _refuse_if_a_frameworks(self) -> None:
@@ -125,15 +125,13 @@ class UpgradedCollection(FaissCollection, TunesItself):
 
     def _in_parts(self, count: int, size: int) -> Iterator[slice]:
         """Lets go of the mapped vectors after each part, so that a pass leaves no footprint."""
-        release = getattr(self.index.engine, "release", None) if self._path else None
-        for start in range(0, count, size):
-            yield slice(start, start + size)
-            if release is not None:
-                release()
+        for part in slices(count, size):
+            yield part
+            if self._path:
+                self.index.engine.release()
 
     def candidates(self, k: int) -> int | None:
-        tuning = getattr(self.index.engine, "tuning", None)
-        return None if tuning is None else max(k, tuning.candidates * k // tuning.k)
+        return self.index.engine.tuned_candidates(k)
 
     def tune(self, queries: Floats | None, recall: float, k: int) -> None:
         if self.index.ntotal and self.index.tune(recall, queries, k) is not None:

@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from meanbit.core.storage import parsing, write_atomically
 
 INDEX_SUFFIX = ".upgraded"
@@ -86,7 +88,7 @@ def read_seen(index: Path) -> Marks | None:
     if not (file := _seen_file(index)).exists():
         return None
     with parsing(file.name):
-        return {name: list(mark) for name, mark in dict(json.loads(file.read_bytes())).items()}
+        return msgspec.convert(json.loads(file.read_bytes()), dict[str, list[int | str]])
 
 
 def write_seen(index: Path, marks: Marks) -> None:

@@ -4,19 +4,21 @@ import copyreg
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import faiss
+import msgspec
 import numpy as np
+from msgspec.structs import astuple
 from safetensors import SafetensorError, safe_open
 
 from meanbit.adapters.faiss.engines import centred, pending, rescored
+from meanbit.adapters.faiss.engines.protocol import Engine
 from meanbit.adapters.faiss.stored.side_folder import side_folder
 from meanbit.adapters.faiss.wrapper.index import UpgradedIndex, over_index
 from meanbit.adapters.faiss.wrapper.numbering import Numbering
 from meanbit.core import storage
 from meanbit.core.analysis.drift import DriftMonitor
-from meanbit.core.checks import as_ids, check_choice, check_count
+from meanbit.core.checks import as_ids
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.index import Index
 from meanbit.core.index.folder import MANIFEST, folder_place
@@ -46,7 +48,7 @@ def _place(path: Path, *, one_file: bool) -> Place:
 
 def _edits(index: UpgradedIndex) -> object:
     # A wrapped `Index` can also be written to directly.
-    writes = index._writes, getattr(index.engine, "edits", 0)
+    writes = index._writes, index.engine.edits
     return writes, index.next_key, index.numbering.renumbers, hash(tuple(index.labels.items()))
 
 
@@ -55,8 +57,8 @@ def is_stale(index: UpgradedIndex, path: Path) -> bool:
     return index.saves.is_stale(_place(path.resolve(), one_file=path.is_file()))
 
 
-def _take_tuning(engine: Any, saved: Any) -> None:
-    if type(saved) is type(engine) and not isinstance(engine, pending.PendingEngine):
+def _take_tuning(engine: Engine, saved: Engine) -> None:
+    if type(saved) is type(engine):
         engine.take_tuning(saved)
 
 
@@ -100,32 +102,32 @@ def _engine_class(path: Path) -> Any:
         raise storage.damaged("index", f"{MANIFEST} cannot be parsed") from error
 
 
+class _Settings(msgspec.Struct):
+    metric_type: Annotated[int, msgspec.Meta(ge=0, le=1)]  # Inner product, or L2.
+    renumbers: bool
+    next_key: Annotated[int, msgspec.Meta(ge=0)]
+
+
 def _attachment(index: UpgradedIndex, *, keys_are_ids: bool) -> bytes:
-    settings = {
-        "metric_type": int(index.metric_type),
-        "renumbers": index.numbering.renumbers,
-        "next_key": index.next_id if keys_are_ids else index.next_key,
-    }
+    next_key = index.next_id if keys_are_ids else index.next_key
+    settings = _Settings(int(index.metric_type), index.numbering.renumbers, next_key)
     arrays: storage.Arrays = {
         "removed": np.empty(0, np.int64) if keys_are_ids else index.numbering.removed,
         "labels": np.frombuffer(json.dumps(index.labels).encode(), np.uint8),
     }
-    return storage.pack(_KIND, _VERSION, settings, arrays)
+    return storage.pack(_KIND, _VERSION, msgspec.to_builtins(settings), arrays)
 
 
-def _restored(engine: Any) -> UpgradedIndex:
+def _restored(engine: Engine) -> UpgradedIndex:
     settings, arrays = storage.unpack(_KIND, _VERSION, engine.attachment)
     with storage.parsing(_KIND):
-        metric_type = settings["metric_type"]
-        check_choice("metric_type", metric_type, (faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2))
+        metric_type, renumbers, next_key = astuple(msgspec.convert(settings, _Settings))
         removed = np.sort(as_ids(storage.take(arrays, "removed", np.int64, None), unique=True))
-        renumbers = bool(settings["renumbers"])
-        next_key = check_count("next_key", settings["next_key"], 0, 2**63)
         if renumbers and isinstance(engine, centred.CentredFloats):
             next_key = 0  # Plain FAISS may have removed rows, and `add` goes on from the last.
         index = UpgradedIndex(engine, metric_type, Numbering(renumbers, removed), next_key)
-        labels = dict(json.loads(arrays["labels"].tobytes()))
-        index.labels = {int(number): str(label) for number, label in labels.items()}
+        labels = json.loads(arrays["labels"].tobytes())
+        index.labels = msgspec.convert(labels, dict[int, str], str_keys=True)
     return index
 
 
@@ -172,8 +174,7 @@ def _write(index: UpgradedIndex, place: Place) -> None:
         # `Index.load` opens this folder too, and must give the same ids.
         engine.write_folder(path, _attachment(index, keys_are_ids=True), index.numbering.ids)
     else:
-        write = engine.write_folder if isinstance(engine, Index) else engine.save
-        write(path, _attachment(index, keys_are_ids=False))
+        engine.write_folder(path, _attachment(index, keys_are_ids=False))
     kept = engine.file_name if isinstance(engine, rescored.Rescored) else None
     drafts = [*home.glob(".codes-*.tmp"), *home.glob(".state*.tmp")]
     for old in [*home.glob("codes-*.faiss"), *drafts, *_drafts_of(path)]:

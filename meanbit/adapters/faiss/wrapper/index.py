@@ -19,7 +19,6 @@ from meanbit.core.analysis.drift import DriftMonitor
 from meanbit.core.checks import Floats, Ids, as_ids, check_k, chunks
 from meanbit.core.errors import InputError
 from meanbit.core.index import Index, Tuning
-from meanbit.core.index.saves import Saves
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
 
@@ -46,13 +45,12 @@ class UpgradedIndex:
         self.monitor: DriftMonitor | None = None
         self.name = "index"
         self.lock = SharedLock()
-        self.saves = engine.saves if isinstance(engine, Index) else Saves()
+        self.saves = engine.saves
         self._writes = 0
-        self._sieve: tuple[int, SelectorProbe] | None = None
+        self._probe: tuple[int, SelectorProbe] | None = None
 
     def _reading(self) -> AbstractContextManager[None]:
-        """`Index` needs no lock to be read."""
-        return nullcontext() if isinstance(self.engine, Index) else self.lock.shared()
+        return self.lock.shared() if self.engine.reads_need_lock else nullcontext()
 
     @property
     def space(self) -> Space | PendingSpace:
@@ -95,11 +93,6 @@ class UpgradedIndex:
     def __deepcopy__(self, memo: dict[int, Any]) -> "UpgradedIndex":
         with self.lock:
             memo[id(self.space)] = self.space
-            for part in vars(self.engine).values():
-                if isinstance(part, faiss.IndexBinary):  # which FAISS gives no deep copy
-                    memo[id(part)] = faiss.deserialize_index_binary(
-                        faiss.serialize_index_binary(part)
-                    )
             engine = deepcopy(self.engine, memo)
             twin = UpgradedIndex(engine, self.metric_type, self.numbering, self.next_key)
             twin.labels, twin.monitor, twin.name = self.labels.copy(), self.monitor, self.name
@@ -217,9 +210,9 @@ class UpgradedIndex:
         other.reset()
 
     def _members(self, selector: Any) -> Ids:
-        writes, cached = self._writes, self._sieve
+        writes, cached = self._writes, self._probe
         if cached is None or cached[0] != writes:
-            cached = self._sieve = (writes, SelectorProbe(self._ids()))
+            cached = self._probe = (writes, SelectorProbe(self._ids()))
         return cached[1].members(selector)
 
     def _allowed(self, params: Any, allow: ArrayLike | None, numbering: Numbering) -> Ids | None:
