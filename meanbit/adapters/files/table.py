@@ -1,6 +1,5 @@
 """What every reader of vectors returns, and the temporary file that keeps memory bounded."""
 
-import mmap
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.core.checks import MAX_DIM
+from meanbit.core.arrays.pages import release_pages
+from meanbit.core.checks import MAX_DIM, slices
 from meanbit.core.errors import InputError
 
 Array = NDArray[Any]
@@ -46,13 +46,10 @@ class VectorTable:
 
     def take(self, rows: Array) -> Array:
         """A copy of these rows. The file's pages are then let go, so that memory stays flat."""
-        mapping = getattr(self.vectors, "_mmap", None)
         taken = np.empty((len(rows), self.vectors.shape[1]), self.vectors.dtype)
-        for start in range(0, len(rows), _MAPPED_ROWS):
-            part = slice(start, start + _MAPPED_ROWS)
+        for part in slices(len(rows), _MAPPED_ROWS):
             taken[part] = self.vectors[rows[part]]
-            if mapping is not None and hasattr(mmap, "MADV_DONTNEED"):
-                mapping.madvise(mmap.MADV_DONTNEED)
+            release_pages(self.vectors)
         return taken
 
     def labels(self) -> list[str]:

@@ -109,7 +109,7 @@ class BaseIndex(ABC, Generic[State]):
         return self.space.stale_codes(self.codes(ids), vectors)
 
     def tuned_candidates(self, k: int) -> int | None:
-        return self.tuning and self._state.effort(k).candidates
+        return None if self.tuning is None else self._state.effort(k).candidates
 
     def search(
         self,

@@ -13,6 +13,7 @@ from typing import IO, Any, Literal, Self, TypeAlias
 import numpy as np
 
 from meanbit.core.arrays.exact import ExactSearch, lengths, top_k, unit
+from meanbit.core.arrays.pages import release_pages
 from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel
 from meanbit.core.kernels import rescoring
 from meanbit.core.space.space import Space
@@ -173,12 +174,8 @@ class VectorFile:
 
     def release(self) -> None:
         """Hand mapped pages back to the system's cache, so that a pass leaves no footprint."""
-        for rows in (self.saved, self.added):
-            owner: Any = rows
-            while isinstance(owner, np.ndarray):
-                owner = owner.base
-            if isinstance(owner, mmap.mmap):
-                owner.madvise(mmap.MADV_DONTNEED)
+        release_pages(self.saved)
+        release_pages(self.added)
 
     @cached_property
     def stored(self) -> rescoring.Stored | None:

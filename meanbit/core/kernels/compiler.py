@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 
+from meanbit.core.kernels._internals import NO_REFERENCE_COUNTS
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -23,5 +25,5 @@ def step(function: Function) -> Function:
 
     It counts no references, so it must neither allocate an array nor return one to a kernel.
     """
-    options = {"no_cpython_wrapper": True, "_nrt": False, "forceinline": True}
+    options = {"no_cpython_wrapper": True, "forceinline": True, **NO_REFERENCE_COUNTS}
     return cast(Function, numba.njit(**options, **_OPTIONS)(function))

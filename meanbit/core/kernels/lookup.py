@@ -3,7 +3,8 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
+
+from meanbit.core.kernels._internals import get_or_insert_function
 
 # For each variant, best first: the CPU feature, LLVM's name for the instruction, its lanes.
 VARIANTS = {
@@ -40,7 +41,7 @@ def emit_lookup(builder: Any, variant: str, table: Any, codes: Any) -> Any:
     _, name, width = VARIANTS[variant]
     table = pick_lanes(builder, table, [lane % 16 for lane in range(width)])
     signature = ir.FunctionType(table.type, [table.type, table.type])
-    instruction = cgutils.get_or_insert_function(builder.module, signature, name)
+    instruction = get_or_insert_function(builder.module, signature, name)
     parts = [
         builder.call(instruction, [table, pick_lanes(builder, codes, range(at, at + width))])
         for at in range(0, 64, width)

@@ -10,9 +10,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
 
+from meanbit.core.kernels._internals import AbstractTemplate, get_or_insert_function, infer_global
 from meanbit.core.kernels.lookup import choose_variant, emit_lookup, pick_lanes
 
 _I32 = ir.IntType(32)
@@ -133,7 +132,7 @@ def prefetch(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """prefetch(array, position): harmless at any position."""
     where = _pointer(context, builder, signature, values, ir.IntType(8))
     kind = ir.FunctionType(ir.VoidType(), [where.type, _I32, _I32, _I32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    function = get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [where, _I32(0), _I32(3), _I32(1)])
     return context.get_dummy_value()
 

@@ -87,7 +87,7 @@ def empty_like(source: Contents | None, space: Space, metric_type: int) -> Any:
 class CentredFloats(Engine):
     """An engine over a flat, HNSW or IVF index of `space.prepare(vectors)`."""
 
-    space: Any = None
+    space: Space
     rescore = "float32"
 
     def __init__(self, space: Space, core: Any) -> None:

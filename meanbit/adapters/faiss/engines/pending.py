@@ -26,7 +26,7 @@ KIND, VERSION = "stream", 1
 class PendingEngine(Engine):
     """`kind` and `rescore` are those of the engine that takes over."""
 
-    space: Any = None
+    space: PendingSpace
     rescore: Any = None
 
     def __init__(self, space: PendingSpace, kind: str | None, rescore: Any) -> None:

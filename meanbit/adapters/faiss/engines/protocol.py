@@ -19,6 +19,7 @@ class Engine(Protocol):
     Input is already checked, and the wrapper keeps writes apart from everything else.
     """
 
+    space: Any
     attachment: bytes = b""
     saves: Saves
     edits: int = 0
@@ -26,8 +27,6 @@ class Engine(Protocol):
     kind: str | None = None
     reads_need_lock: bool = True
 
-    @property
-    def space(self) -> Any: ...
     @property
     def rescore(self) -> Any: ...
     @property
@@ -49,6 +48,7 @@ class Engine(Protocol):
 
     def take_tuning(self, other: Self, /) -> None:
         """Keep what another saver has tuned."""
+        return
 
     def tuned_candidates(self, k: int, /) -> int | None:
         return None
@@ -58,6 +58,7 @@ class Engine(Protocol):
 
     def release(self) -> None:
         """Let go of mapped pages."""
+        return
 
 
 def from_score(score: Any, metric: Metric, metric_type: int) -> Any:
