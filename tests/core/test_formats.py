@@ -61,6 +61,11 @@ def test_stores_of_every_released_version_open_and_give_the_same_hits(store):
     assert (space.encode(expected["queries"]) == expected["codes"]).mean() > 0.98
 
 
+def test_a_space_of_version_2_keeps_its_guards():
+    space = meanbit.load(STORES / "v2-rotated" / "space")
+    assert space.shortlist_share and space.transform.shell and space.transform.gauges is not None
+
+
 def test_any_changed_or_missing_byte_of_a_space_is_noticed(cone):
     space = meanbit.fit(cone(60, 16), scores="centred")
     content, random = space.to_bytes(), np.random.default_rng(0)

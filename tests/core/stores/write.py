@@ -8,31 +8,25 @@ from pathlib import Path
 import numpy as np
 
 import meanbit
-from meanbit.core.index.format import VERSION
+from meanbit.core.space.format import VERSION
 
-BLOCKS = [meanbit.Block(16), meanbit.Block(8, centre=False, weight=0.5)]
 # name: rows, dimension, rescore, fit's settings
+# Version 2 adds only `gauges`, `shell` and `shortlist_share`, which this one kind has all of.
 KINDS = {
-    "allocated": (200, 24, "float32", {"code_bytes": 8}),
-    "partitioned": (8200, 6, "int8", {"metric": "euclid"}),
-    "codes-only": (200, 24, None, {"code_bytes": 12}),
-    "binary": (200, 24, "float32", {"codec": "binary", "metric": "dot"}),
-    "binary-centred": (200, 24, "float16", {"codec": "binary-centred"}),
-    "rotated": (200, 24, "float32", {"codec": "rotated", "metric": "euclid"}),
-    "blocks": (200, 24, "float32", {"scores": "centred", "blocks": BLOCKS}),
-    "projected": (200, 24, "float32", {"projection": meanbit.Projection("pca", 16)}),
+    "rotated": (300, 24, "float32", {"codec": "rotated", "metric": "euclid"}),
 }
 
 for name, (count, dim, rescore, settings) in KINDS.items():
     folder = Path(__file__).with_name(f"v{VERSION}-{name}")
     if folder.exists():
         continue
-    rows, queries = np.split(np.random.default_rng(0).normal(1, 1, (count + 60, dim)), [count])
-    space = meanbit.fit(rows[:150], queries=queries, **{"scores": "original", **settings})
+    drawn = np.random.default_rng(0).normal(0, 1, (count + 60, dim))
+    drawn[:, 0] = 300 * np.sign(drawn[:, 0])
+    rows, queries = np.split(drawn, [count])
+    space = meanbit.fit(rows, queries=queries, scores="original", **settings)
     index = meanbit.Index(space, rescore)
-    index.add(rows, None if count > 200 else 7 * np.arange(count)[::-1])
-    if count > 200:
-        index.tune(0.9, queries)
+    index.add(rows, 7 * np.arange(count)[::-1])
+    index.tune(0.9, queries)
     index.save(folder)
     (folder / ".save.lock").unlink(missing_ok=True)
     space.save(folder / "space")
