@@ -173,7 +173,7 @@ def test_a_code_that_does_not_match_its_vector_is_found(source, to, tmp_path):
         ({"codec": "allocated", "index": "binary-flat"}, "sign bits"),
         ({"index": "binary-flat", "rescore": "none"}, "needs rescoring"),
         ({"codec": "none"}, "changes nothing"),
-        ({"to": None, "in_place": True}, "never changes a source"),
+        ({"to": None, "in_place": True}, "cannot be migrated in place"),
     ],
 )
 def test_a_refusal_leaves_no_trace(source, to, tmp_path, flags, cause):
