@@ -1,4 +1,4 @@
-"""Several clients of one server: the journal, crashes, and streams."""
+"""Several clients of one server: the change log, crashes, and streams."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +11,10 @@ from integration.chroma.conftest import LAYOUTS
 from integration.chroma.support import assert_exact, names
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.api import RawCollection
-from meanbit.adapters.chroma.layouts.compact import change_log
+from meanbit.adapters.chroma.api import Api, RawCollection
+from meanbit.adapters.chroma.layouts.compact import change_log, follower
 from meanbit.adapters.chroma.stored import notes
+from meanbit.adapters.registry import open_store
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def pair(connect, spaces, rows):
     writer.add(names(400), rows[:400])
     reader = wrap(connect(), refresh=0).get_collection("docs")
     # So few candidates that a stale code would lose the hit.
-    run_blocking(reader._client.state.set_candidates(30, 1))
+    open_store(connect()).open("docs").tuning.set_candidates(30, 1)
     reader.warm()
     return writer, reader
 
@@ -36,12 +37,12 @@ def fail(monkeypatch, method, *, after):
     """Make one call to a user's collection fail, before or after Chroma has applied it."""
     call = RawCollection.call
 
-    async def failing(table, name, **arguments):
+    async def failing(raw, name, **arguments):
         if name != method or not arguments["ids"][0].isdigit():
-            return await call(table, name, **arguments)
+            return await call(raw, name, **arguments)
         monkeypatch.setattr(RawCollection, "call", call)
         if after:
-            await call(table, name, **arguments)
+            await call(raw, name, **arguments)
         raise TimeoutError
 
     monkeypatch.setattr(RawCollection, "call", failing)
@@ -60,7 +61,7 @@ def test_anothers_writes_show_within_the_refresh_time(connect, pair, rows):
 @pytest.mark.parametrize("page", [2000, 5])
 def test_random_writes_from_both_sides_agree(pair, rows, monkeypatch, page):
     monkeypatch.setattr(change_log, "LEASE_WRITES", 4)
-    monkeypatch.setattr(pair[1]._client.state.follower, "page", page)
+    monkeypatch.setattr(follower, "MOST_A_PAGE", page)
     random, held = np.random.default_rng(0), dict(zip(names(400), range(400), strict=True))
     for _ in range(30):
         actor = pair[random.integers(2)]
@@ -99,7 +100,9 @@ def test_a_failure_between_chromas_write_and_ours_loses_nothing(pair, rows, monk
     assert nearest(writer, rows[502]) == nearest(reader, rows[502]) == ["502"]
 
 
-def test_the_journal_stays_small_and_a_reader_left_behind_reloads(connect, pair, rows, monkeypatch):
+def test_the_change_log_stays_small_and_a_reader_left_behind_reloads(
+    connect, pair, rows, monkeypatch
+):
     writer, reader = pair
     for name, value in {"LEASE_ROWS": 1, "OLD_SECONDS": -1, "KEPT_ENTRIES": 3}.items():
         monkeypatch.setattr(change_log, name, value)
@@ -114,12 +117,12 @@ def test_a_write_that_outlasts_its_lease_calls_readers_back(pair, rows, monkeypa
     writer, reader = pair
     call, later = RawCollection.call, time.time_ns() + 5 * 10**9
 
-    async def slow(table, name, **arguments):
+    async def slow(raw, name, **arguments):
         if name == "_add" and arguments["ids"] == ["late"]:
             monkeypatch.setattr(change_log.Lease, "age", lambda _: 1000)
-            monkeypatch.setattr(table.api.api, "heartbeat", lambda: later)
+            monkeypatch.setattr(raw.api.engine, "heartbeat", lambda: later)
             reader.warm()
-        return await call(table, name, **arguments)
+        return await call(raw, name, **arguments)
 
     monkeypatch.setattr(RawCollection, "call", slow)
     writer.add(["late"], rows[400])
@@ -128,17 +131,17 @@ def test_a_write_that_outlasts_its_lease_calls_readers_back(pair, rows, monkeypa
 
 @pytest.mark.parametrize("skew", [-7200, 7200])
 def test_the_clients_clocks_do_not_matter(connect, pair, rows, monkeypatch, skew):
-    writer, reader, now = wrap(connect()).get_collection("docs"), pair[1], time.time
+    writer, reader = wrap(connect()).get_collection("docs"), pair[1]
     for row in range(400, 403):
         with monkeypatch.context() as patch:
-            patch.setattr(time, "time", lambda: now() + skew)
+            patch.setattr(change_log, "monotonic", lambda: time.monotonic() + skew)
             writer.add([str(row)], rows[row])
         assert nearest(reader, rows[row]) == [str(row)]
 
 
 def test_a_forked_worker_takes_a_lease_of_its_own(connect, pair, rows, monkeypatch):
     writer, reader = pair
-    monkeypatch.setattr(change_log.os, "getpid", lambda: -1)
+    monkeypatch.setattr(change_log, "getpid", lambda: -1)
     writer.add(["400"], rows[400])
     records = connect().get_collection("docs").get(["0", "400"])["metadatas"]
     assert len({record["~mbt"][:12] for record in records}) == 2
@@ -161,12 +164,12 @@ def test_threads_search_while_others_write(plain, spaces, rows):
 def test_a_listing_misses_nothing_under_deletes(plain, rows, monkeypatch):
     bare = plain.create_collection("docs")
     bare.add(names(100), rows[:100])
-    api = wrap(plain)._api
+    api = Api.of(plain)
     api.cloud, api.read_limit = True, 10
     get, doomed = RawCollection.get, iter(range(0, 30, 3))
 
-    async def deleting(table, **arguments):
-        reply = await get(table, **arguments)
+    async def deleting(raw, **arguments):
+        reply = await get(raw, **arguments)
         if (start := next(doomed, None)) is not None:
             bare.delete(names(3, start))
         return reply

@@ -26,7 +26,7 @@ def test_looking_at_a_folder_leaves_every_byte(tmp_path, rows):
 
 def test_an_old_store_is_copied_to_a_new_folder_and_back(old_store, tmp_path):
     before, address, to = checksums(old_store), f"chroma:{old_store}", f"chroma:{tmp_path}/new"
-    with pytest.raises(MeanbitError, match="--to chroma:NEW_FOLDER"):
+    with pytest.raises(MeanbitError, match="to=chroma:NEW_FOLDER"):
         steps.migrate(address, "docs", scores="original", to="docs-v2")
     steps.migrate(address, "docs", scores="original", to=to)
     assert steps.cutover(address, "docs", to=to).ok

@@ -37,7 +37,7 @@ def test_an_old_store_is_read_rightly_and_never_changed(old_store, write):
             lambda: run_blocking(store.notes.of("new").write({"a": "b"})),
             lambda: source.delete(["1"]),
         ):
-            with pytest.raises(InputError, match="--to chroma:NEW_FOLDER"):
+            with pytest.raises(InputError, match="to=chroma:NEW_FOLDER"):
                 change()
     assert checksums(old_store) == before
 
@@ -79,7 +79,7 @@ def test_a_url_password_is_sent_but_never_shown(connect, monkeypatch):
     monkeypatch.setenv("CHROMA_API_KEY", "cloud-key")
     address = support.url(connect().database)
     with open_store(address.replace("//", "//me:hunter2@")) as store:
-        headers = store._api.api._session.headers
+        headers = store.access.api.engine._session.headers
         assert headers["Authorization"] == f"Basic {base64.b64encode(b'me:hunter2').decode()}"
         assert store.address == address and "cloud-key" not in headers.values()
     with socket.socket() as unused:
@@ -103,7 +103,7 @@ def copied(plain, space, rows):
     plain.create_collection("docs", metadata={"hnsw:space": "cosine"}).add(names(40), rows[:40])
     store = open_store(plain, write=True)
     source = store.open("docs")
-    return store, source, store.create("docs-v2", source, Layout(space.scores), space)
+    return store, source, store.create("docs-v2", source.describe(), Layout(space.scores), space)
 
 
 def test_a_write_replaces_a_record_whole(copied, rows):
@@ -139,13 +139,13 @@ def test_vectors_come_back_within_the_stated_rounding(plain, rows, distance):
     views = [source]
     for name, settings in LAYOUTS.items():
         space = meanbit.fit(rows, metric=source.metric, **settings)
-        views.append(store.create(name, source, Layout(space.scores), space))
+        views.append(store.create(name, source.describe(), Layout(space.scores), space))
         views[-1].write(views[-1].encode(Batch(names(200), vectors)))
     for each in views:
         back = each.read(names(200)).vectors
-        assert close_rows(vectors, back, each.tolerance, each.noise).all()
-        assert each.tolerance == 0 or (back != vectors).any()
-        assert not close_rows(vectors * (1 + 1e-4), back, each.tolerance, each.noise).any()
+        assert close_rows(vectors, back, *each.rounding[:2]).all()
+        assert each.rounding.tolerance == 0 or (back != vectors).any()
+        assert not close_rows(vectors * (1 + 1e-4), back, *each.rounding[:2]).any()
 
 
 def test_a_walk_gives_each_id_once_at_any_limit(copied, monkeypatch):

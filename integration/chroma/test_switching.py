@@ -11,7 +11,7 @@ from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.migration.collection import ChromaCollection
-from meanbit.adapters.chroma.stored import fence, sightings
+from meanbit.adapters.chroma.stored import fence, looks
 from meanbit.adapters.contract import Batch
 from meanbit.adapters.registry import open_store
 from meanbit.core.errors import CheckFailed
@@ -42,8 +42,8 @@ def in_the_middle(monkeypatch, owner, method, act, when=lambda *_, **__: True):
 @pytest.fixture
 def as_other_processes(monkeypatch):
     """Clients learn of a change only by looking, and look more often to save time."""
-    monkeypatch.setattr(sightings, "_changes", iter(lambda: sightings._latest_change, None))
-    monkeypatch.setattr(sightings, "TRUST_SECONDS", 0.3)
+    monkeypatch.setattr(looks, "_changes", iter(lambda: looks._latest_change, None))
+    monkeypatch.setattr(looks, "TRUST_SECONDS", 0.3)
 
 
 async def test_clients_of_a_server_have_followed_when_a_switch_returns(
@@ -121,22 +121,22 @@ def test_a_merge_keeps_what_a_client_writes_after_its_last_read(
 def test_a_write_that_lands_inside_the_merges_own_is_made_again(connect, rows, as_other_processes):
     app = wrap(connect()).create_collection("docs")
     app.add(["a"], rows[0])
-    api, view = app._client.api.api, open_store(connect(), write=True).open("docs")
+    api, opened = app._client.api.engine, open_store(connect(), write=True).open("docs")
     update = api._update
 
     def slow(**arguments):
         del api._update
-        with view.fenced():
+        with opened.fenced():
             update(**arguments)
-            view.write(view.encode(Batch(["a"], rows[1:2])))
+            opened.write(opened.encode(Batch(["a"], rows[1:2])))
 
     api._update = slow
     app.update(["a"], rows[2])
-    np.testing.assert_array_equal(view.read(["a"]).vectors, rows[2:3])
+    np.testing.assert_array_equal(opened.read(["a"]).vectors, rows[2:3])
 
 
 def test_writes_take_no_further_requests_within_a_second(plain, rows, monkeypatch):
-    monkeypatch.setattr(sightings, "TRUST_SECONDS", NEVER)
+    monkeypatch.setattr(looks, "TRUST_SECONDS", NEVER)
     app, calls, call = wrap(plain, refresh=NEVER).create_collection("docs"), [], Api.call
 
     def counted(api, method, **arguments):
@@ -152,11 +152,11 @@ def test_writes_take_no_further_requests_within_a_second(plain, rows, monkeypatc
 def test_writers_lower_a_fence_that_was_abandoned(plain, rows, monkeypatch):
     app = wrap(plain).create_collection("docs")
     app.add(["a"], rows[0])
-    view = open_store(plain, write=True).open("docs")
+    opened = open_store(plain, write=True).open("docs")
     monkeypatch.setattr(fence, "ABANDONED_SECONDS", 0)
-    with view.fenced():
+    with opened.fenced():
         app.update(["a"], rows[1])
-        assert not fence.Fence.is_up(run_blocking(fence.Fence(view.api, app.id).mark()))
+        assert not fence.Fence.is_up(run_blocking(fence.Fence(opened.api, app.id).mark()))
         with pytest.raises(CheckFailed, match="stalled"):
-            view.delete(["a"])
+            opened.delete(["a"])
     assert app.count() == 1

@@ -11,7 +11,7 @@ from chromadb.api.models.CollectionCommon import CollectionCommon  # noqa: E402
 
 from meanbit.adapters.blocking import run_blocking  # noqa: E402
 from meanbit.adapters.chroma.wrapper.client import WrappedClient  # noqa: E402
-from meanbit.adapters.chroma.wrapper.gateway import Options  # noqa: E402
+from meanbit.adapters.chroma.wrapper.gateway import WrapOptions  # noqa: E402
 from meanbit.adapters.chroma.wrapper.handles import (  # noqa: E402
     AsyncWrappedCollection,
     WrappedCollection,
@@ -30,9 +30,9 @@ def wrap(client: Any, *, refresh: float = 1.0, monitor: DriftMonitor | None = No
     """
     if isinstance(refresh, bool) or not isinstance(refresh, int | float) or not refresh >= 0:
         raise InputError(f"refresh must be a number of seconds, 0 or more; got {refresh!r}")
-    options = Options(refresh, monitor)
+    options = WrapOptions(refresh, monitor)
     if isinstance(client, WrappedClient | WrappedCollection | AsyncWrappedCollection):
-        if options != Options():
+        if options != WrapOptions():
             raise InputError("this is wrapped already. Give the options to the first call of wrap")
         return client
     if isinstance(client, ClientAPI | AsyncClientAPI):
@@ -44,5 +44,5 @@ def wrap(client: Any, *, refresh: float = 1.0, monitor: DriftMonitor | None = No
         )
     handle = handle_for(client, options)
     if isinstance(handle, WrappedCollection):
-        run_blocking(handle._client.current())
+        run_blocking(handle._gateway.current())
     return handle

@@ -8,8 +8,9 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
+from enum import StrEnum
 from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
@@ -17,6 +18,10 @@ from uuid import UUID
 from chromadb.api.async_api import AsyncServerAPI
 from chromadb.errors import NotFoundError
 from chromadb.types import Collection as Model
+
+from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.chroma import _internals
+from meanbit.core.checks import slices
 
 T = TypeVar("T")
 Reply: TypeAlias = dict[str, Any]
@@ -27,8 +32,10 @@ CLOUD_RECORDS = 300
 LOCAL_RECORDS = 30_000
 
 
-def slices(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
+class Write(StrEnum):
+    ADD = "_add"
+    UPSERT = "_upsert"
+    UPDATE = "_update"
 
 
 class _ThreadLock:
@@ -45,18 +52,26 @@ class _ThreadLock:
 class Api:
     """One database of one Chroma engine or server."""
 
-    def __init__(self, api: Any, tenant: str, database: str) -> None:
-        self.api, self.tenant, self.database = api, tenant, database
-        self.is_async = isinstance(api, AsyncServerAPI)
-        host = api.get_settings().chroma_server_host
+    def __init__(self, engine: Any, tenant: str, database: str) -> None:
+        self.engine, self.tenant, self.database = engine, tenant, database
+        self.is_async = isinstance(engine, AsyncServerAPI)
+        host = engine.get_settings().chroma_server_host
         self.remote, self.cloud = bool(host), str(host).endswith(".trychroma.com")
         self.read_limit = CLOUD_RECORDS if self.cloud else LOCAL_RECORDS
+
+    @classmethod
+    def of(cls, client: Any) -> "Api":
+        return cls(_internals.engine_of_client(client), client.tenant, client.database)
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """The result, or for an async client the coroutine to await."""
+        return coroutine if self.is_async else run_blocking(coroutine)
 
     async def settle(self, result: Any) -> Any:
         return await result if self.is_async and inspect.isawaitable(result) else result
 
     async def call(self, method: str, **arguments: Any) -> Any:
-        call = getattr(self.api, method)
+        call = getattr(self.engine, method)
         return await self.settle(call(tenant=self.tenant, database=self.database, **arguments))
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -75,12 +90,12 @@ class Api:
         return asyncio.Lock() if self.is_async else _ThreadLock()
 
     async def write_limit(self) -> int:
-        limit: int = await self.settle(self.api.get_max_batch_size())
+        limit: int = await self.settle(self.engine.get_max_batch_size())
         return min(limit, self.read_limit) if limit > 0 else self.read_limit
 
     async def clock(self) -> float:
         """The server's time in seconds, on which all of its clients agree."""
-        return float(await self.settle(self.api.heartbeat())) / 1e9
+        return float(await self.settle(self.engine.heartbeat())) / 1e9
 
     async def find(self, name: str) -> Model | None:
         try:
@@ -97,6 +112,10 @@ class Api:
 
     async def find_by_id(self, identity: UUID | str) -> Model | None:
         return next((each for each in await self.models() if str(each.id) == str(identity)), None)
+
+    async def modify(self, identity: UUID, **changes: Any) -> None:
+        """`new_name`, `new_metadata` or `new_configuration`."""
+        await self.call("_modify", id=identity, **changes)
 
     async def drop(self, name: str) -> None:
         if await self.find(name):
@@ -148,10 +167,20 @@ class RawCollection:
             recent.update(page)
             offset += size - 1
 
-    async def write(self, method: str, **columns: Any) -> None:
-        """Call `_add`, `_upsert` or `_update`."""
+    async def query(self, queries: Any, k: int, include: Sequence[str], **filters: Any) -> Reply:
+        """A search of Chroma's own graph."""
+        reply: Reply = await self.call(
+            "_query", query_embeddings=list(queries), n_results=k, include=list(include), **filters
+        )
+        return reply
+
+    async def send(self, method: Write, **columns: Any) -> None:
+        """One request."""
+        await self.call(method, **columns)
+
+    async def write(self, method: Write, **columns: Any) -> None:
         for part in slices(len(columns["ids"]), await self.api.write_limit()):
-            await self.call(method, **rows_of(columns, part))
+            await self.send(method, **rows_of(columns, part))
 
     async def delete(
         self, ids: Sequence[str] | None, limit: int | None = None, **filters: Any

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.chroma.api import RawCollection, Reply, only, rows_of, slices
+from meanbit.adapters.chroma.api import RawCollection, Reply, Write, only, rows_of
 from meanbit.adapters.chroma.stored.companion import Companion, Origin
 from meanbit.adapters.chroma.stored.records import Form, Record, damage, refuse_our_keys, users_part
 from meanbit.adapters.chroma.stored.settings import MARK, PENDING, marked
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats, Metric, check_k
+from meanbit.core.checks import Floats, Metric, check_k, slices
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.freezing import FreezeSchedule
 from meanbit.core.space.pending import PendingSpace
@@ -31,9 +31,9 @@ class Upgraded(ABC):
     """One collection that has a Space or waits for one. All handles on a client share it."""
 
     def __init__(
-        self, table: RawCollection, companion: Companion, origin: Origin, plan: Space | PendingSpace
+        self, raw: RawCollection, companion: Companion, origin: Origin, plan: Space | PendingSpace
     ) -> None:
-        self.table, self.api, self.companion, self.origin = table, table.api, companion, origin
+        self.raw, self.api, self.companion, self.origin = raw, raw.api, companion, origin
         self.plan = plan
         self.form = self._form(plan if isinstance(plan, Space) else None)
         self._next_try = 0
@@ -46,11 +46,11 @@ class Upgraded(ABC):
     def _form(self, space: Space | None) -> Form: ...
 
     @abstractmethod
-    async def _store(self, method: str, vectors: Floats, columns: dict[str, Any]) -> None:
+    async def _store(self, method: Write, vectors: Floats, columns: dict[str, Any]) -> None:
         """Encode and write one request's records."""
 
     @abstractmethod
-    async def send(self, method: str, columns: dict[str, Any]) -> None:
+    async def send(self, method: Write, columns: dict[str, Any]) -> None:
         """Write one request's records, as `stored` gave them."""
 
     @abstractmethod
@@ -67,11 +67,11 @@ class Upgraded(ABC):
         """Begin to use the Space that a stream was frozen in."""
         self.plan, self.form = space, self._form(space)
 
-    async def write(self, method: str, embeddings: Any, **columns: Any) -> Floats | None:
+    async def write(self, method: Write, embeddings: Any, **columns: Any) -> Floats | None:
         """Add, upsert or update. Returns the checked vectors, if there were any."""
         refuse_our_keys(columns["metadatas"])
         if embeddings is None:
-            await self.table.write(method, **columns)
+            await self.raw.write(method, **columns)
             return None
         vectors = self.plan.check(embeddings, "embeddings")
         for part in slices(len(vectors), await self.batch_rows()):
@@ -99,10 +99,10 @@ class Upgraded(ABC):
         return columns | {"embeddings": list(embeddings), "metadatas": [r or None for r in records]}
 
     async def delete(self, ids: Sequence[str] | None, limit: int | None, **filters: Any) -> int:
-        return await self.table.delete(ids, limit, **filters)
+        return await self.raw.delete(ids, limit, **filters)
 
     async def get(self, ids: Sequence[str] | None, include: list[str], **filters: Any) -> Reply:
-        reply = await self.table.get(ids, self._columns(include), **filters)
+        reply = await self.raw.get(ids, self._columns(include), **filters)
         if "embeddings" in include:
             await self.notice_freeze()
             reply["embeddings"] = self._originals(reply)
@@ -155,7 +155,7 @@ class Upgraded(ABC):
             await self._fit(plan, await self._sample(plan))
 
     async def _freeze_if_ready(self, written: Floats) -> None:
-        plan, count = self.plan, await self.table.count()
+        plan, count = self.plan, await self.raw.count()
         if isinstance(plan, Space) or count < self._next_try:
             return
         self._next_try = count + count // 4  # Stands if this attempt fails.
@@ -169,9 +169,9 @@ class Upgraded(ABC):
         self._next_try = schedule.next_attempt(count)
 
     async def _sample(self, plan: PendingSpace) -> Floats:
-        names = await self.table.ids()
+        names = await self.raw.ids()
         rows = sample_rows(len(names), plan.max_rows, 0)
-        reply = await self.table.get([names[row] for row in rows], self.form.needs)
+        reply = await self.raw.get([names[row] for row in rows], self.form.needs)
         vectors, sound = self.form.originals(reply)
         sample: Floats = vectors[sound]
         return sample
@@ -186,11 +186,11 @@ class Upgraded(ABC):
         await self.companion.publish(space)
 
     async def _mark(self, space: Space) -> None:
-        model = await self.api.find_by_id(self.table.id)
+        model = await self.api.find_by_id(self.raw.id)
         if model and (model.metadata or {}).get(MARK) == PENDING:
             await self.modify(new_metadata=model.metadata)
 
     async def modify(self, new_metadata: Record | None, **changes: Any) -> None:
         if new_metadata is not None:
             new_metadata = marked(new_metadata, self.space, cloud=self.api.cloud)
-        await self.api.call("_modify", id=self.table.id, new_metadata=new_metadata, **changes)
+        await self.api.modify(self.raw.id, new_metadata=new_metadata, **changes)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.chroma.api import Reply, slices
+from meanbit.adapters.chroma.api import Reply, Write
 from meanbit.adapters.chroma.layouts.base import Upgraded
 from meanbit.adapters.chroma.stored.records import EARLY, CentredForm
-from meanbit.core.checks import Floats
+from meanbit.core.checks import Floats, slices
 from meanbit.core.space.space import Space
 
 
@@ -24,10 +24,10 @@ class Centred(Upgraded):
     def _form(self, space: Space | None) -> CentredForm:
         return CentredForm(self.plan.dim, space)
 
-    async def send(self, method: str, columns: dict[str, Any]) -> None:
-        await self.table.call(method, **columns)
+    async def send(self, method: Write, columns: dict[str, Any]) -> None:
+        await self.raw.send(method, **columns)
 
-    async def _store(self, method: str, vectors: Floats, columns: dict[str, Any]) -> None:
+    async def _store(self, method: Write, vectors: Floats, columns: dict[str, Any]) -> None:
         if self.space is None:
             async with self.companion.locked():
                 if not await self.companion.read(["space"]):
@@ -52,8 +52,8 @@ class Centred(Upgraded):
             async for reply in self._pages(list(form.needs)):
                 embeddings = list(form.settled(reply))
                 await keep()
-                await self.table.write(
-                    "_update",
+                await self.raw.write(
+                    Write.UPDATE,
                     ids=reply["ids"],
                     embeddings=embeddings,
                     metadatas=[erased] * len(embeddings),
@@ -68,15 +68,13 @@ class Centred(Upgraded):
         lost = 0
         async for reply in self._pages(["embeddings"]):
             stored = list(np.asarray(reply["embeddings"], np.float32))
-            hits = await self.table.call(
-                "_query", query_embeddings=stored, n_results=1, include=["distances"]
-            )
+            hits = await self.raw.query(stored, 1, ["distances"])
             rows = [
                 row for row, found in enumerate(hits["distances"]) if min(found, default=1) > 1e-5
             ]
             await keep()
-            await self.table.write(
-                "_update",
+            await self.raw.write(
+                Write.UPDATE,
                 ids=[reply["ids"][row] for row in rows],
                 embeddings=[stored[row] for row in rows],
             )
@@ -84,21 +82,17 @@ class Centred(Upgraded):
         return lost > 0
 
     async def _pages(self, include: list[str]) -> AsyncIterator[Reply]:
-        names = await self.table.ids()
+        names = await self.raw.ids()
         for part in slices(len(names), min(250, await self.batch_rows())):
-            reply = await self.table.get(names[part], include)
+            reply = await self.raw.get(names[part], include)
             if reply["ids"]:
                 yield reply
 
     async def _search(
         self, queries: Floats, k: int, include: list[str], max_age: float, **filters: Any
     ) -> Reply:
-        reply: Reply = await self.table.call(
-            "_query",
-            query_embeddings=list(self.form.queries(queries)),
-            n_results=k,
-            include=self._columns(include),
-            **filters,
+        reply = await self.raw.query(
+            self.form.queries(queries), k, self._columns(include), **filters
         )
         if "embeddings" in include:
             await self.notice_freeze()

@@ -11,10 +11,11 @@ import numpy as np
 from chromadb.types import Collection as Model
 
 from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.chroma.api import Api, RawCollection, Reply, only, rows_of, slices
+from meanbit.adapters.chroma.api import Api, RawCollection, Reply, Write, only, rows_of
 from meanbit.adapters.chroma.layouts.base import to_distances
 from meanbit.adapters.chroma.layouts.compact.search import Compact
 from meanbit.adapters.chroma.migration.float_metadata import mend_floats
+from meanbit.adapters.chroma.migration.metric import true_metric
 from meanbit.adapters.chroma.stored.fence import Fence
 from meanbit.adapters.chroma.stored.records import damage, refuse_our_keys, users_part
 from meanbit.adapters.chroma.stored.settings import DISTANCES, Schema, users_model
@@ -29,8 +30,7 @@ from meanbit.adapters.contract import (
     ScoreScale,
     TunedByCandidates,
 )
-from meanbit.core.arrays.exact import similarity
-from meanbit.core.checks import Floats, Metric
+from meanbit.core.checks import Floats, slices
 from meanbit.core.errors import InputError, SpaceError
 
 # Chroma sorts the whole collection for each page of ids, so a walk takes many at a time.
@@ -47,7 +47,7 @@ _OLD_KEYS = {
 class ChromaCollection(Collection, TunedByCandidates):
     def __init__(self, api: Api, model: Model, refusal: str | None = None) -> None:
         """`refusal` is why the collection cannot be written, if it cannot."""
-        self.api, self.table, self._refusal = api, RawCollection(api, model.id), refusal
+        self.api, self.raw, self._refusal = api, RawCollection(api, model.id), refusal
         self.name, self.identity = model.name, str(model.id)
         self._fence = Fence(api, model.id)
         # While fenced: each record as it was first read. None: it did not exist.
@@ -55,7 +55,7 @@ class ChromaCollection(Collection, TunedByCandidates):
         self.state = state = run_blocking(bind(api, model))
         if state is None:
             self.dim = model.dimension or 0
-            self.metric = self._true_metric(model)
+            self.metric = run_blocking(true_metric(self.raw, model))
             self.rounding = Rounding(1e-6 * (self.metric == "cosine"))
             self.max_batch = run_blocking(api.write_limit())
             return
@@ -68,35 +68,6 @@ class ChromaCollection(Collection, TunedByCandidates):
             if space.codec is None and space.invertible:
                 self.rounding = Rounding(2e-6, np.float32(2e-6) * np.abs(space.mean))
 
-    def _true_metric(self, model: Model) -> Metric:
-        """Ask the index itself: metadata can be erased, and old stores always report "l2"."""
-        index = model.configuration_json.get("hnsw") or model.configuration_json.get("spann") or {}
-        said = {name: metric for metric, name in DISTANCES.items()}[index.get("space") or "l2"]
-        if said != "euclid" or not self.dim:
-            return said
-        reply = run_blocking(self.table.get(include=["embeddings"], limit=16))
-        vectors = np.asarray(reply["embeddings"], np.float32).reshape(-1, self.dim)
-        usable = vectors[np.abs(vectors).max(axis=1, initial=0) > 0]
-        probes = np.outer([1, -3], usable[0] if len(usable) else np.ones(self.dim))
-        asked = probes.astype(np.float32)
-        hits = self._native_query(asked, 1, ["embeddings", "distances"])
-        if not all(hits["ids"]):
-            return said
-        nearest = np.asarray(hits["embeddings"], np.float32)[:, 0]
-
-        def error(metric: Metric) -> float:
-            expected = to_distances(similarity(asked, nearest, metric).diagonal(), metric)
-            return float(np.abs(expected - np.ravel(hits["distances"])).max())
-
-        return min(DISTANCES, key=error)
-
-    def _native_query(self, queries: Floats, k: int, include: list[str]) -> Reply:
-        call = self.table.call(
-            "_query", query_embeddings=list(queries), n_results=k, include=include
-        )
-        reply: Reply = run_blocking(call)
-        return reply
-
     @property
     def scale(self) -> ScoreScale:  # type: ignore[override]
         def either_way(value: float) -> float:
@@ -105,13 +76,13 @@ class ChromaCollection(Collection, TunedByCandidates):
         return ScoreScale(either_way, either_way)
 
     def count(self) -> int:
-        return run_blocking(self.table.count())
+        return run_blocking(self.raw.count())
 
     def list_ids(self, cursor: Any, limit: int) -> tuple[list[Id], Any]:
         offset, window, place = cursor or (0, None, 0)
         size = min(_WINDOW, self.api.read_limit)
         if window is None:
-            window = run_blocking(self.table.get(limit=size, offset=offset))["ids"]
+            window = run_blocking(self.raw.get(limit=size, offset=offset))["ids"]
         ids = window[place : place + limit]
         if place + limit < len(window):
             return ids, (offset, window, place + limit)
@@ -149,7 +120,7 @@ class ChromaCollection(Collection, TunedByCandidates):
 
     async def _stored(self, names: list[str]) -> Reply:
         needs = self.state.form.needs if self.state else ["embeddings"]
-        return await self.table.get(names, list(dict.fromkeys([*_PARTS, *needs])))
+        return await self.raw.get(names, list(dict.fromkeys([*_PARTS, *needs])))
 
     def encode(self, batch: Batch) -> dict[str, Any]:
         if batch.present is not None and not batch.present.all():
@@ -205,19 +176,19 @@ class ChromaCollection(Collection, TunedByCandidates):
                 as_read |= _contents(ours, await self._stored(ours))
 
     async def _delete(self, columns: Reply) -> None:
-        await (self.state or self.table).delete(columns["ids"], None)
+        await (self.state or self.raw).delete(columns["ids"], None)
 
     async def _replace(self, columns: Reply) -> None:
         await self._clear_leftovers(columns)
         if self.state:
-            await self.state.send("_upsert", columns)
+            await self.state.send(Write.UPSERT, columns)
         else:
-            await self.table.call("_upsert", **columns)
-        await mend_floats(self.table, columns["ids"], columns["metadatas"])
+            await self.raw.send(Write.UPSERT, **columns)
+        await mend_floats(self.raw, columns["ids"], columns["metadatas"])
 
     async def _clear_leftovers(self, columns: Reply) -> None:
         """Chroma's upsert merges. It can erase a key, but never a document or a URI."""
-        old = await self.table.get(columns["ids"], list(_PARTS))
+        old = await self.raw.get(columns["ids"], list(_PARTS))
         rows = {name: row for row, name in enumerate(columns["ids"])} if old["ids"] else {}
         doomed = []
         for place, name in enumerate(old["ids"]):
@@ -238,7 +209,7 @@ class ChromaCollection(Collection, TunedByCandidates):
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
         if self.state is None:
-            return list(self._native_query(queries, k, [])["ids"])
+            return list(run_blocking(self.raw.query(queries, k, []))["ids"])
         effort = {"candidates": candidates} if isinstance(self.state, Compact) else {}
         return list(run_blocking(self.state.query(queries, k, [], 0, **effort))["ids"])
 
@@ -254,7 +225,7 @@ class ChromaCollection(Collection, TunedByCandidates):
 
     def model(self) -> Model:
         """The collection's settings as they are now, with nothing of ours."""
-        model = run_blocking(self.api.find_by_id(self.table.id))
+        model = run_blocking(self.api.find_by_id(self.raw.id))
         if model is None:
             raise InputError(f"collection {self.name!r} has been deleted")
         return model if self.state is None else users_model(model, self.state.origin.graph)
@@ -293,7 +264,7 @@ class ChromaCollection(Collection, TunedByCandidates):
         if any(value is not None for value in changes.values()):
             self._check_writable()
             modify = self.state.modify(**changes) if self.state else None
-            run_blocking(modify or self.api.call("_modify", id=self.table.id, **changes))
+            run_blocking(modify or self.api.modify(self.raw.id, **changes))
 
 
 def _names(ids: Sequence[Id]) -> list[str]:

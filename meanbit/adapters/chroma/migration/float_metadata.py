@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from meanbit.adapters.chroma.api import RawCollection
+from meanbit.adapters.chroma.api import RawCollection, Write
 
 # The last try puts the value itself back.
 _STEPS = (1, -1, 2, -2, 3, -3, 4, -4, 0)
@@ -28,7 +28,7 @@ def _next_try(wanted: Any, sent: Any, stored: Any, step: int) -> Any:
     return sent if stored == wanted else wanted + step * math.ulp(wanted)
 
 
-async def mend_floats(table: RawCollection, names: Sequence[str], records: Sequence[Any]) -> None:
+async def mend_floats(raw: RawCollection, names: Sequence[str], records: Sequence[Any]) -> None:
     """After a write, send neighbours of each float that moved until one lands on it."""
     wanted = {
         name: long
@@ -39,7 +39,7 @@ async def mend_floats(table: RawCollection, names: Sequence[str], records: Seque
     for step in _STEPS:
         if not sent:
             return
-        reply, before, sent = await table.get(list(sent), ["metadatas"]), sent, {}
+        reply, before, sent = await raw.get(list(sent), ["metadatas"]), sent, {}
         for name, stored in zip(reply["ids"], reply["metadatas"], strict=True):
             again = {
                 key: _next_try(value, before[name][key], stored[key], step)
@@ -48,7 +48,7 @@ async def mend_floats(table: RawCollection, names: Sequence[str], records: Seque
             }
             if again:
                 sent[name] = again
-        await table.write("_update", ids=list(sent), metadatas=list(sent.values()))
+        await raw.write(Write.UPDATE, ids=list(sent), metadatas=list(sent.values()))
 
 
 def _moved(wanted: Any, stored: Any) -> bool:

@@ -15,12 +15,10 @@ from typing import Any
 
 import chromadb
 from chromadb.api.client import Client
-from chromadb.api.shared_system_client import SharedSystemClient
 from chromadb.config import Settings
 
+from meanbit.adapters.chroma._internals import DATABASE, connect, running_systems, stored_format
 from meanbit.core.errors import InputError
-
-DATABASE = "chroma.sqlite3"
 
 
 def is_store(folder: Path) -> bool:
@@ -39,7 +37,7 @@ def open_folder(folder: Path, cleanup: ExitStack) -> Any:
             raise
         except BaseException as error:
             # The engine's panics are not Exceptions, and it keeps a system that failed to start.
-            SharedSystemClient._identifier_to_system.pop(str(folder), None)
+            running_systems().pop(str(folder), None)
             raise InputError(f"Chroma cannot open this store: {error}") from error
     cleanup.callback(client.close)
     return client
@@ -115,7 +113,7 @@ def copy_store(folder: Path, to: Path) -> None:
                 (to / path).parent.mkdir(exist_ok=True)
                 shutil.copyfile(folder / path, to / path)
         if live:
-            source, copy = _connect(folder, "mode=ro"), sqlite3.connect(to / DATABASE)
+            source, copy = connect(folder, "mode=ro"), sqlite3.connect(to / DATABASE)
             with closing(source), closing(copy):
                 source.backup(copy)
         after = _files(folder)
@@ -136,7 +134,7 @@ def _files(folder: Path) -> dict[Path, tuple[int, int]]:
 
 def _running_system(folder: Path) -> Any:
     """The engine that this process has on the folder, under any spelling of its path."""
-    for system in list(SharedSystemClient._identifier_to_system.values()):
+    for system in list(running_systems().values()):
         settings = system.settings
         embedded = settings.is_persistent and not settings.chroma_server_host
         if embedded and Path(settings.persist_directory).resolve() == folder.resolve():
@@ -144,29 +142,17 @@ def _running_system(folder: Path) -> Any:
     return None
 
 
-def _connect(folder: Path, mode: str) -> sqlite3.Connection:
-    return sqlite3.connect(f"{(folder / DATABASE).resolve().as_uri()}?{mode}", 60, uri=True)
-
-
-def _format(folder: Path) -> tuple[int, int]:
-    """How many of Chroma's schema changes the store has had, and how many collections it holds."""
-    with closing(_connect(folder, "immutable=1")) as database:
-        query = "select (select count(*) from migrations), (select count(*) from collections)"
-        changes, collections = database.execute(query).fetchone()
-    return changes, collections
-
-
 @cache
 def _current_changes() -> int:
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="meanbit-")))
         open_folder(folder, cleanup).close()
-        return _format(folder)[0]
+        return stored_format(folder)[0]
 
 
 def _is_older(folder: Path) -> bool:
     try:
-        changes, collections = _format(folder)
+        changes, collections = stored_format(folder)
     except sqlite3.Error:
         # Cut off while it was being made or written: Chroma mends it, or says what is wrong.
         return False

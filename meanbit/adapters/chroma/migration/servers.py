@@ -11,6 +11,7 @@ import httpx
 from chromadb.config import DEFAULT_DATABASE, DEFAULT_TENANT, Settings
 from chromadb.errors import ChromaError
 
+from meanbit.adapters.chroma._internals import set_timeout
 from meanbit.core.errors import InputError
 
 TIMEOUT_SECONDS = 120.0
@@ -65,5 +66,5 @@ def connect(url: str, cleanup: ExitStack) -> Any:
         raise InputError(f"cannot use the Chroma server at {shown}: {error}") from None
     cleanup.callback(client.close)
     # Chroma's client would wait for ever on a server that has hung.
-    client._server._session.timeout = httpx.Timeout(TIMEOUT_SECONDS)
+    set_timeout(client, TIMEOUT_SECONDS)
     return client

@@ -1,10 +1,11 @@
 """The companion: a hidden collection, keyed by the user's collection's id, that holds its Space."""
 
-import json
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
+
+import msgspec
 
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.stored.notes import TINY_GRAPH, HiddenTexts
@@ -33,11 +34,20 @@ class Origin:
 
     pending: PendingSpace | None
     """Set if it began as a stream."""
-    graph: dict[str, Any]
+    graph: dict[str, int]
     """The user's values for the index settings that the compact layout overrides."""
 
 
-class Tuning(NamedTuple):
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _StoredOrigin(_Versioned):
+    pending: str | None
+    graph: dict[str, int]
+
+
+class StoredTuning(NamedTuple):
     """A search for `k` hits among `rows` records rescores this many."""
 
     candidates: int
@@ -56,17 +66,17 @@ class Companion(HiddenTexts):
 
     async def write_origin(self, origin: Origin) -> None:
         pending = None if origin.pending is None else origin.pending.to_json()
-        note = {"format": FORMAT, "pending": pending, "graph": origin.graph}
-        await self.write({"origin": json.dumps(note)})
+        note = _StoredOrigin(FORMAT, pending, origin.graph)
+        await self.write({"origin": msgspec.json.encode(note).decode()})
 
     async def origin(self) -> Origin:
         try:
-            note = json.loads((await self.read(["origin"]))["origin"])
-            if (version := note["format"]) == FORMAT:
-                pending = note["pending"] and PendingSpace.from_json(note["pending"])
-                graph = {key: int(note["graph"][key]) for key in TINY_GRAPH if key in note["graph"]}
-                return Origin(pending or None, graph)
-        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            text = (await self.read(["origin"]))["origin"]
+            if (version := msgspec.json.decode(text, type=_Versioned).format) == FORMAT:
+                note = msgspec.json.decode(text, type=_StoredOrigin)
+                graph = {key: note.graph[key] for key in TINY_GRAPH if key in note.graph}
+                return Origin(PendingSpace.from_json(note.pending) if note.pending else None, graph)
+        except (KeyError, SpaceError, msgspec.DecodeError, RecursionError) as error:
             raise SpaceError(f"the collection's companion is damaged. {REPAIR}") from error
         raise SpaceError(
             f"the collection has format {version!r:.20}, and this meanbit reads format {FORMAT}. "
@@ -91,7 +101,7 @@ class Companion(HiddenTexts):
                 return space
         raise SpaceError(f"the collection's stored Space is damaged or a different one. {REPAIR}")
 
-    async def tuning(self) -> Tuning | None:
+    async def tuning(self) -> StoredTuning | None:
         noted = await self.read(["tuning", "guard"])
         numbers = noted.get("tuning", "").split(":")
         if len(numbers) != 3 or not all(re.fullmatch(r"[1-9]\d{0,11}", n) for n in numbers):
@@ -99,9 +109,9 @@ class Companion(HiddenTexts):
         found = re.fullmatch(r"([01]\.\d+)?(:raised)?", noted.get("guard", ""))
         misses, raised = found.groups() if found else (None, None)
         candidates, k, rows = map(int, numbers)
-        return Tuning(candidates, k, rows, float(misses) if misses else None, bool(raised))
+        return StoredTuning(candidates, k, rows, float(misses) if misses else None, bool(raised))
 
-    async def set_tuning(self, tuning: Tuning) -> None:
+    async def set_tuning(self, tuning: StoredTuning) -> None:
         misses = "" if tuning.foreseen_misses is None else f"{tuning.foreseen_misses:.6f}"
         guard = misses + ":raised" * tuning.raised
         await self.write({"tuning": ":".join(map(str, tuning[:3])), "guard": guard})

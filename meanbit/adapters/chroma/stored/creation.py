@@ -8,7 +8,7 @@ import numpy as np
 from chromadb.errors import ChromaError
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.chroma.api import Api, RawCollection
+from meanbit.adapters.chroma.api import Api, RawCollection, Write
 from meanbit.adapters.chroma.stored.companion import Companion, Origin, companion_name
 from meanbit.adapters.chroma.stored.notes import TINY_GRAPH
 from meanbit.adapters.chroma.stored.records import CentredForm, CompactForm, Form
@@ -51,13 +51,13 @@ async def create(
     try:
         # An update of a missing id stores nothing, but fixes the dimension.
         pin = [np.ones(form.width, np.float32)]
-        await RawCollection(api, model.id).write("_update", ids=["none"], embeddings=pin)
+        await RawCollection(api, model.id).write(Write.UPDATE, ids=["none"], embeddings=pin)
         companion = await Companion.make(api, companion_name(model.id))
         await companion.write_origin(Origin(None if isinstance(plan, Space) else plan, graph))
         if form.space is not None:
             await companion.publish(form.space)
         metadata = marked(metadata, form.space, cloud=api.cloud)
-        await api.call("_modify", id=model.id, new_name=name, new_metadata=metadata)
+        await api.modify(model.id, new_name=name, new_metadata=metadata)
     except Exception as error:
         with suppress(Exception):
             await discard(api, draft)

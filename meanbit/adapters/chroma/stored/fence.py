@@ -12,9 +12,9 @@ from uuid import UUID
 
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.api import Api
+from meanbit.adapters.chroma.stored.looks import Look, outlast_looks
 from meanbit.adapters.chroma.stored.notes import HiddenTexts
 from meanbit.adapters.chroma.stored.renames import FAMILIES
-from meanbit.adapters.chroma.stored.sightings import Sighting, outlast_sightings
 from meanbit.core.errors import CheckFailed
 
 # A fence that a writer has seen up for this long was left by a merge that died.
@@ -27,17 +27,17 @@ class Fence:
 
     def __init__(self, api: Api, identity: UUID) -> None:
         self._api, self._key = api, f"fence:{identity.hex}"
-        self._seen: tuple[str, Sighting] | None = None
+        self._seen: tuple[str, Look] | None = None
         self._since = time.monotonic()
         self._raised: str | None = None
 
     async def mark(self) -> str:
         if (seen := self._seen) and seen[1].holds():
             return seen[0]
-        sighting, mark = Sighting(), await self._read(await HiddenTexts.find(self._api, FAMILIES))
+        look, mark = Look(), await self._read(await HiddenTexts.find(self._api, FAMILIES))
         if not seen or seen[0] != mark:
-            self._since = sighting.at
-        self._seen = mark, sighting
+            self._since = look.at
+        self._seen = mark, look
         return mark
 
     @staticmethod
@@ -58,7 +58,7 @@ class Fence:
         notes = run_blocking(HiddenTexts.make(self._api, FAMILIES))
         self._raised = run_blocking(self._set(notes, _UP))
         try:
-            run_blocking(outlast_sightings(self._api))
+            run_blocking(outlast_looks(self._api))
             yield
         finally:
             run_blocking(self._set(notes, _DOWN))

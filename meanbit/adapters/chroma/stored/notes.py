@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 from chromadb.errors import ChromaError
 
-from meanbit.adapters.chroma.api import Api, RawCollection, slices
+from meanbit.adapters.chroma.api import Api, RawCollection, Write
 from meanbit.adapters.keyvalue import KeyValue
+from meanbit.core.checks import slices
 from meanbit.core.errors import CheckFailed, SpaceError
 
 # Chroma Cloud takes 4,096 bytes in a value and 32 keys in a record.
@@ -39,8 +40,8 @@ class HiddenTexts(KeyValue):
 
     max_text = 24 * VALUE_CHARS
 
-    def __init__(self, table: RawCollection) -> None:
-        self.table = table
+    def __init__(self, raw: RawCollection) -> None:
+        self.raw = raw
 
     @classmethod
     async def find(cls, api: Api, name: str) -> Self | None:
@@ -65,7 +66,7 @@ class HiddenTexts(KeyValue):
     async def read(self, keys: Sequence[str]) -> dict[str, str]:
         notes = {}
         for part in slices(len(keys), _NOTES_PER_CALL):
-            reply = await self.table.get(list(dict.fromkeys(keys[part])), ["metadatas"])
+            reply = await self.raw.get(list(dict.fromkeys(keys[part])), ["metadatas"])
             for key, record in zip(reply["ids"], reply["metadatas"], strict=True):
                 try:
                     notes[key] = "".join(record[str(place)] for place in range(record["parts"]))
@@ -75,21 +76,21 @@ class HiddenTexts(KeyValue):
 
     async def keys(self, kind: str) -> list[str]:
         """The keys of one kind, oldest first."""
-        return await self.table.ids(where={"kind": kind})
+        return await self.raw.ids(where={"kind": kind})
 
     async def write(self, texts: Mapping[str, str], *, replace: bool = True) -> None:
         """Without `replace`, the first writer of a key wins: Chroma ignores a second `add`."""
         keys = list(texts)
         for part in slices(len(keys), _NOTES_PER_CALL):
-            await self.table.write(
-                "_upsert" if replace else "_add",
+            await self.raw.write(
+                Write.UPSERT if replace else Write.ADD,
                 ids=keys[part],
                 embeddings=[PLACEHOLDER] * len(keys[part]),
                 metadatas=[_record(key, texts[key]) for key in keys[part]],
             )
 
     async def delete(self, keys: Sequence[str]) -> None:
-        await self.table.delete(list(dict.fromkeys(keys)))
+        await self.raw.delete(list(dict.fromkeys(keys)))
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[Callable[[], Awaitable[None]]]:
@@ -108,12 +109,12 @@ class HiddenTexts(KeyValue):
             if (await self._holder()).get("0") != token:
                 raise CheckFailed("this writer stalled and lost its lock. Repeat the call")
             shown = time.monotonic()
-            await self.table.write("_update", ids=["lock"], metadatas=[{"beat": shown}])
+            await self.raw.write(Write.UPDATE, ids=["lock"], metadatas=[{"beat": shown}])
 
         try:
             yield keep
         finally:
-            await self.table.delete(["lock"], where={"0": token})
+            await self.raw.delete(["lock"], where={"0": token})
 
     async def _acquire(self, token: str) -> None:
         watched: dict[str, Any] = {}
@@ -127,12 +128,12 @@ class HiddenTexts(KeyValue):
             if holder != watched:
                 watched, since = holder, time.monotonic()
             elif holder and time.monotonic() - since > LOCK_SECONDS:
-                await self.table.delete(["lock"], where={"0": holder["0"]})
+                await self.raw.delete(["lock"], where={"0": holder["0"]})
             if holder:
-                await self.table.api.sleep(0.02)
+                await self.raw.api.sleep(0.02)
 
     async def _holder(self) -> dict[str, Any]:
-        records = (await self.table.get(["lock"], ["metadatas"]))["metadatas"]
+        records = (await self.raw.get(["lock"], ["metadatas"]))["metadatas"]
         return records[0] if records else {}
 
 

@@ -218,12 +218,14 @@ class CompactForm(Form):
 
     def stale(self, reply: Reply, originals: Floats) -> Any:
         assert self.space is not None
-        fresh, size = self.space.encode(originals), self.space.code_bytes
-        codes = map(self.packing.code, reply["ids"], reply["metadatas"])
-        pairs = zip(codes, fresh, strict=True)
-        stored = _as_codes((c if c and len(c) == size else f.tobytes() for c, f in pairs), size)
-        # A value on the edge of a step may round either way, so a few bytes may differ.
-        return (stored != fresh).sum(axis=1) > max(2, stored.shape[1] // 8)
+        size = self.space.code_bytes
+        codes = list(map(self.packing.code, reply["ids"], reply["metadatas"]))
+        coded = np.array([len(code or b"") == size for code in codes])
+        stale = np.zeros(len(codes), np.bool_)
+        if coded.any():
+            stored = _as_codes(filter(None, itertools.compress(codes, coded)), size)
+            stale[coded] = self.space.stale_codes(stored, originals[coded])
+        return stale
 
 
 class CentredForm(Form):

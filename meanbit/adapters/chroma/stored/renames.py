@@ -6,8 +6,8 @@ from chromadb.errors import ChromaError
 from chromadb.types import Collection as Model
 
 from meanbit.adapters.chroma.api import Api
+from meanbit.adapters.chroma.stored.looks import outlast_looks
 from meanbit.adapters.chroma.stored.notes import HiddenTexts, notes_name
-from meanbit.adapters.chroma.stored.sightings import outlast_sightings
 from meanbit.core.errors import CheckFailed, InputError
 
 # No collection can have this name, so no migration's notes share it.
@@ -53,7 +53,7 @@ async def hand_over(
                 if await api.find(name) is None:
                     raise
         elif str(holder.id) == taker:
-            return await outlast_sightings(api)
+            return await outlast_looks(api)
         elif str(holder.id) == giver:
             await _step_aside(api, holder, aside)
         else:
@@ -69,4 +69,4 @@ async def _step_aside(api: Api, holder: Model, name: str) -> None:
 
 
 async def _rename(api: Api, identity: str, name: str) -> None:
-    await api.call("_modify", id=UUID(identity), new_name=name)
+    await api.modify(UUID(identity), new_name=name)

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.chroma.api import slices
 from meanbit.adapters.chroma.stored.records import PREFIX, to_text
-from meanbit.core.checks import Metric
+from meanbit.core.checks import Metric, slices
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
 

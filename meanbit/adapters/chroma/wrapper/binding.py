@@ -4,6 +4,7 @@ from uuid import UUID
 
 from chromadb.types import Collection as Model
 
+from meanbit.adapters.chroma._internals import kept_with
 from meanbit.adapters.chroma.api import Api, RawCollection
 from meanbit.adapters.chroma.layouts.base import Upgraded
 from meanbit.adapters.chroma.layouts.centred import Centred
@@ -22,10 +23,8 @@ class _Opened(dict[UUID, Upgraded]):
 
 
 def opened(api: Api) -> dict[UUID, Upgraded]:
-    """The upgraded collections in use on this connection, so that each has one replica."""
-    # Kept on the connection: a weak map would never let go, as the values refer to the key.
-    states: dict[UUID, Upgraded] = vars(api.api).setdefault("_meanbit_collections", _Opened())
-    return states
+    """The upgraded collections in use on this connection, which all of its handles share."""
+    return kept_with(api.engine, _Opened)
 
 
 async def bind(api: Api, model: Model) -> Upgraded | None:
@@ -41,7 +40,7 @@ async def bind(api: Api, model: Model) -> Upgraded | None:
             f"missing. Copy or restore the two together. {REPAIR}"
         )
     state = opened(api).get(model.id)
-    if state is None or state.companion.table.id != companion.table.id:
+    if state is None or state.companion.raw.id != companion.raw.id:
         fresh = await _load(RawCollection(api, model.id), companion)
         if state is not None:
             opened(api).pop(model.id, None)
@@ -58,9 +57,9 @@ async def bind(api: Api, model: Model) -> Upgraded | None:
     return state
 
 
-async def _load(table: RawCollection, companion: Companion) -> Upgraded:
+async def _load(raw: RawCollection, companion: Companion) -> Upgraded:
     origin = await companion.origin()
     plan: Space | PendingSpace | None = origin.pending or await companion.space()
     if plan is None:
         raise SpaceError(f"the collection's companion has lost its Space. {REPAIR}")
-    return (Centred if plan.codec is None else Compact)(table, companion, origin, plan)
+    return (Centred if plan.codec is None else Compact)(raw, companion, origin, plan)

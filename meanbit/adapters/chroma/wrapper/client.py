@@ -1,21 +1,19 @@
 """The wrapped client: it opens, creates, lists and deletes collections."""
 
-from collections.abc import Coroutine
 from typing import Any, Self
 
 from chromadb.api.types import validate_metadata
 from chromadb.errors import InternalError
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.stored import creation
 from meanbit.adapters.chroma.stored.companion import Companion, Origin, companion_name
+from meanbit.adapters.chroma.stored.looks import Look
 from meanbit.adapters.chroma.stored.notes import is_hidden
 from meanbit.adapters.chroma.stored.settings import DISTANCES, MARK, Schema, check_metadata
-from meanbit.adapters.chroma.stored.sightings import Sighting
 from meanbit.adapters.chroma.wrapper.binding import bind, opened
-from meanbit.adapters.chroma.wrapper.gateway import Options
+from meanbit.adapters.chroma.wrapper.gateway import WrapOptions
 from meanbit.adapters.chroma.wrapper.handles import handle_for
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.pending import PendingSpace
@@ -32,7 +30,7 @@ _CREATE = ("name", "schema", "configuration", "metadata", "embedding_function", 
 class WrappedClient:
     """A Chroma client's methods, awaitable if the client's are. `plain` is the client itself."""
 
-    def __init__(self, plain: Any, options: Options) -> None:
+    def __init__(self, plain: Any, options: WrapOptions) -> None:
         self.plain, self._options = plain, options
 
     @property  # type: ignore[misc]
@@ -60,7 +58,7 @@ class WrappedClient:
     ) -> Any:
         """Chroma's arguments, and the `space` that makes the new collection an upgraded one."""
         arguments = dict(zip((*_CREATE, "get_or_create"), args, strict=False), **kwargs)
-        return self._run(self._create(space, **arguments))
+        return self._api.run(self._create(space, **arguments))
 
     def get_or_create_collection(
         self, *args: Any, space: Space | PendingSpace | None = None, **kwargs: Any
@@ -69,19 +67,19 @@ class WrappedClient:
         return self.create_collection(*args, space=space, get_or_create=True, **kwargs)
 
     def get_collection(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._open("get_collection", *args, **kwargs))
+        return self._api.run(self._open("get_collection", *args, **kwargs))
 
     def get_collection_by_id(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._open("get_collection_by_id", *args, **kwargs))
+        return self._api.run(self._open("get_collection_by_id", *args, **kwargs))
 
     def list_collections(self, limit: int | None = None, offset: int | None = None) -> Any:
-        return self._run(self._list(limit, offset or 0))
+        return self._api.run(self._list(limit, offset or 0))
 
     def count_collections(self) -> Any:
-        return self._run(self._count())
+        return self._api.run(self._count())
 
     def delete_collection(self, name: str) -> Any:
-        return self._run(self._delete(name))
+        return self._api.run(self._delete(name))
 
     def reset(self) -> Any:
         opened(self._api).clear()
@@ -89,18 +87,15 @@ class WrappedClient:
 
     @property
     def _api(self) -> Api:
-        return Api(self.plain._server, self.plain.tenant, self.plain.database)
-
-    def _run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return coroutine if self._api.is_async else run_blocking(coroutine)
+        return Api.of(self.plain)
 
     async def _ask(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return await self._api.settle(getattr(self.plain, method)(*args, **kwargs))
 
     async def _open(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        seen = Sighting()
+        seen = Look()
         handle = handle_for(await self._ask(method, *args, **kwargs), self._options)
-        await handle._client.open(seen)
+        await handle._gateway.open(seen)
         return handle
 
     async def _list(self, limit: int | None, offset: int) -> list[Any]:

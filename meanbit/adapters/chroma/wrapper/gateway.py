@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 from chromadb.types import Collection as Model
 
-from meanbit.adapters.blocking import run_blocking
-from meanbit.adapters.chroma.api import Api, RawCollection, Reply
+from meanbit.adapters.chroma.api import Api, RawCollection, Reply, Write
 from meanbit.adapters.chroma.layouts.base import Upgraded, to_distances
 from meanbit.adapters.chroma.stored.fence import Fence
+from meanbit.adapters.chroma.stored.looks import Look
 from meanbit.adapters.chroma.stored.renames import related
 from meanbit.adapters.chroma.stored.settings import MARK, check_metadata, users_model
-from meanbit.adapters.chroma.stored.sightings import Sighting
 from meanbit.adapters.chroma.wrapper.binding import bind, opened
 from meanbit.core.analysis.drift import DriftMonitor
 from meanbit.core.errors import InputError
@@ -27,20 +26,22 @@ from meanbit.core.errors import InputError
 PASSED = frozenset(
     {"_count", "_fork_count", "_get_indexing_status", "get_attached_function", "detach_function"}
 )
-WRITES = frozenset({"_add", "_upsert", "_update", "_delete"})
+DELETE = "_delete"
+WRITES = frozenset({*Write, DELETE})
 REFUSED = {
     "_search": "search() ranks inside the server, which lacks the Space. Use query()",
     "_fork": "fork() would leave the Space behind. Copy the collection with meanbit migrate",
     "attach_function": "attach_function() would read the stored form of the vectors",
 }
+_ADDRESSES = ("collection_id", "input_collection_id", "id")
 
 
 @dataclass(frozen=True)
-class Options:
+class WrapOptions:
     refresh: float = 1.0
     monitor: DriftMonitor | None = None
 
-    def __deepcopy__(self, memo: object) -> "Options":
+    def __deepcopy__(self, memo: object) -> "WrapOptions":
         """Copies of a client report to the one monitor."""
         return self
 
@@ -54,13 +55,13 @@ class Bound:
     """None if it is plain."""
     fence: Fence
     since: float
-    seen: Sighting
+    seen: Look
 
 
 class Gateway:
     """Follows one name through cut-overs."""
 
-    def __init__(self, api: Api, model: Model, options: Options) -> None:
+    def __init__(self, api: Api, model: Model, options: WrapOptions) -> None:
         self.api, self.options, self._stored = api, options, model
         self._shown = users_model(model, {}) if MARK in (model.metadata or {}) else model
         self._bound: Bound | None = None
@@ -77,7 +78,7 @@ class Gateway:
     def state(self) -> Upgraded | None:
         return self._bound.state if self._bound else None
 
-    async def open(self, seen: Sighting) -> None:
+    async def open(self, seen: Look) -> None:
         """For a model that has just been fetched, so that its name needs no second look."""
         self._bound = await self._bind(self._stored, seen)
 
@@ -89,7 +90,7 @@ class Gateway:
         bound = self._bound
         if bound and bound.seen.holds(max_age):
             return bound
-        seen, identity = Sighting(), (bound.model if bound else self._stored).id
+        seen, identity = Look(), (bound.model if bound else self._stored).id
         named = await self.api.find(self.model.name)
         # A handle stays with a collection that its owner renamed, as Chroma's own does.
         if named and named.id != identity and await related(self.api, named.id, identity):
@@ -103,7 +104,7 @@ class Gateway:
         self._bound = bound
         return bound
 
-    async def _bind(self, model: Model, seen: Sighting) -> Bound:
+    async def _bind(self, model: Model, seen: Look) -> Bound:
         state = await bind(self.api, model)
         shown = model if state is None else users_model(model, state.origin.graph)
         since = seen.at if model is not self._stored else float("-inf")
@@ -112,30 +113,38 @@ class Gateway:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         if method.startswith("__"):
             raise AttributeError(method)
-        if self.api.is_async:
-            return lambda **arguments: self._call(method, arguments)
-        return lambda **arguments: run_blocking(self._call(method, arguments))
+        return lambda **arguments: self.api.run(self._call(method, arguments))
+
+    def _query(self, collection_id: Any, tenant: str, database: str, **arguments: Any) -> Any:
+        return self.api.run(self._answer(**arguments))
+
+    async def _answer(
+        self, query_embeddings: Any, n_results: int, include: list[str], **filters: Any
+    ) -> Reply:
+        bound, monitor = await self._follow(self.options.refresh), self.options.monitor
+        if (state := bound.state) is None:
+            raw = RawCollection(self.api, bound.model.id)
+            return await raw.query(query_embeddings, n_results, include, **filters)
+        # Codes that were loaded before a switch lack what it carried over.
+        max_age = min(self.options.refresh, time.monotonic() - bound.since)
+        unasked = monitor is not None and "distances" not in include
+        wanted = [*include, "distances"] if unasked else include
+        reply = await state.query(query_embeddings, n_results, wanted, max_age, **filters)
+        if monitor is not None and state.space is not None:
+            for distances in filter(None, reply["distances"]):
+                scores = to_distances(np.array(distances, np.float32), state.space.metric)
+                monitor.observe_results(state.space, scores, source=self.model.name)
+        return reply | {"distances": None, "included": include} if unasked else reply
 
     async def _call(self, method: str, arguments: dict[str, Any]) -> Any:
         bound = await self._follow(self.options.refresh)
         del arguments["tenant"], arguments["database"]
-        state, address = (
-            bound.state,
-            {
-                key: bound.model.id
-                for key in ("collection_id", "input_collection_id", "id")
-                if arguments.pop(key, None) is not None
-            },
-        )
+        given = [key for key in _ADDRESSES if arguments.pop(key, None) is not None]
         if method in WRITES:
             return await self._write_to_live(bound, method, arguments)
-        if state is None or method in PASSED:
-            return await self.api.call(method, **address, **arguments)
+        if (state := bound.state) is None or method in PASSED:
+            return await self.api.call(method, **dict.fromkeys(given, bound.model.id), **arguments)
         match method:
-            case "_query":
-                # Codes that were loaded before a switch lack what it carried over.
-                max_age = min(self.options.refresh, time.monotonic() - bound.since)
-                return await self._search_with(state, max_age, **arguments)
             case "_get":
                 return await state.get(**arguments)
             case "_peek":
@@ -160,12 +169,12 @@ class Gateway:
                     reply = await self._write(bound, method, arguments)
             else:
                 reply = await self._write(bound, method, arguments)
-            if method == "_delete":
+            if method == DELETE:
                 deleted = max(deleted, reply["deleted"])
             written, bound = bound, await self._follow(float("inf"))
             if bound.model.id == written.model.id and (locked or await bound.fence.mark() == mark):
                 break
-        return {"deleted": deleted} if method == "_delete" else True
+        return {"deleted": deleted} if method == DELETE else True
 
     async def _with_ids(self, bound: Bound, **filters: Any) -> dict[str, Any]:
         """A limited delete, as one that takes no more records if it is repeated. {} for none."""
@@ -176,28 +185,9 @@ class Gateway:
         state, monitor = bound.state, self.options.monitor
         if state is None:
             return await self.api.call(method, collection_id=bound.model.id, **arguments)
-        if method == "_delete":
+        if method == DELETE:
             return {"deleted": await state.delete(**arguments)}
-        vectors = await state.write(method, **arguments)
+        vectors = await state.write(Write(method), **arguments)
         if monitor and state.space and vectors is not None:
             monitor.observe_writes(state.space, vectors, source=bound.model.name)
         return True
-
-    async def _search_with(
-        self,
-        state: Upgraded,
-        max_age: float,
-        query_embeddings: Any,
-        n_results: int,
-        include: list[str],
-        **filters: Any,
-    ) -> Reply:
-        monitor = self.options.monitor
-        unasked = monitor is not None and "distances" not in include
-        wanted = [*include, "distances"] if unasked else include
-        reply = await state.query(query_embeddings, n_results, wanted, max_age, **filters)
-        if monitor is not None and state.space is not None:
-            for distances in filter(None, reply["distances"]):
-                scores = to_distances(np.array(distances, np.float32), state.space.metric)
-                monitor.observe_results(state.space, scores, source=self.model.name)
-        return reply | {"distances": None, "included": include} if unasked else reply

@@ -7,56 +7,53 @@ from chromadb.api.models.Collection import Collection
 from chromadb.types import Collection as Model
 
 from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.chroma import _internals
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.layouts.compact.search import Compact
-from meanbit.adapters.chroma.wrapper.gateway import Gateway, Options
+from meanbit.adapters.chroma.wrapper.gateway import Gateway, WrapOptions
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
 
 
 class _Handle:
-    _client: Any
-
-    def __init__(self, plain: Any, options: Options) -> None:
-        api = Api(plain._client, plain.tenant, plain.database)
-        self._client = Gateway(api, plain.get_model(), options)
-        self._embedding_function = plain._embedding_function
-        self._data_loader = plain._data_loader
+    def __init__(self, plain: Any, options: WrapOptions) -> None:
+        api = Api(_internals.engine_of_collection(plain), plain.tenant, plain.database)
+        self._gateway = Gateway(api, plain.get_model(), options)
+        _internals.imitate(self, plain, self._gateway)
 
     @property
     def _model(self) -> Model:
-        model: Model = self._client.model
-        return model
+        return self._gateway.model
 
     @property
     def space(self) -> Space | None:
         """None for a plain collection, and for a stream that is not yet frozen."""
-        state = self._client.state
+        state = self._gateway.state
         return None if state is None else state.space
 
     @property
     def is_plain(self) -> bool:
-        return self._client.state is None
+        return self._gateway.state is None
 
     async def _warm(self) -> None:
-        if state := await self._client.current():
+        if state := await self._gateway.current():
             await state.notice_freeze()
             if isinstance(state, Compact) and state.space is not None:
                 await state.follower.replica(0)
 
     async def _freeze(self) -> Space:
-        state = await self._client.current()
+        state = await self._gateway.current()
         if state is None:
             raise InputError(f"{self._model.name!r} is a plain collection, with nothing to freeze")
         await state.freeze()
-        space: Space = state.space
-        return space
+        assert state.space is not None
+        return state.space
 
 
 class WrappedCollection(_Handle, Collection):  # type: ignore[override]
     @property
     def space(self) -> Space | None:
-        run_blocking(self._client.current())
+        run_blocking(self._gateway.current())
         return super().space
 
     def warm(self) -> None:
@@ -78,6 +75,6 @@ class AsyncWrappedCollection(_Handle, AsyncCollection):  # type: ignore[override
         return await self._freeze()
 
 
-def handle_for(plain: Any, options: Options) -> Any:
+def handle_for(plain: Any, options: WrapOptions) -> Any:
     kind = AsyncWrappedCollection if isinstance(plain, AsyncCollection) else WrappedCollection
     return kind(plain, options)

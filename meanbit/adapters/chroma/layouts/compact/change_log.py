@@ -7,11 +7,11 @@ Deletes need no entry: a search finds that a candidate is gone when it fetches i
 """
 
 import itertools
-import os
 import re
 import secrets
-import time
 from dataclasses import dataclass
+from os import getpid
+from time import monotonic
 
 from meanbit.adapters.chroma.stored.notes import HiddenTexts
 
@@ -41,15 +41,15 @@ class Lease:
         return [f"{self.name}{number:02x}" for number in range(self.writes, LEASE_WRITES)]
 
     def age(self) -> float:
-        return time.monotonic() - self.since
+        return monotonic() - self.since
 
 
 class ChangeLog:
-    """One process's side of the journal. The caller lets one method run at a time."""
+    """One process's side of the log. The caller lets one method run at a time."""
 
     def __init__(self, notes: HiddenTexts) -> None:
         self._notes = notes
-        self._process = os.getpid()
+        self._process = getpid()
         self._own: Lease | None = None
         self._own_entries: set[str] = set()
         self._known: list[str] = []
@@ -67,7 +67,7 @@ class ChangeLog:
             or lease.age() > LEASE_SECONDS
         ):
             closes = "" if lease is None else lease.name
-            lease = Lease(secrets.token_hex(6), time.monotonic())
+            lease = Lease(secrets.token_hex(6), monotonic())
             await self._announce(lease.name, closes)
             await self._prune()
             self._own = lease
@@ -84,12 +84,12 @@ class ChangeLog:
         """The last write may land yet, so watch for it as for another client's."""
         if self._own:
             lease, self._own = self._own, None
-            self._open[lease.name] = Lease(lease.name, time.monotonic(), lease.writes - 1)
+            self._open[lease.name] = Lease(lease.name, monotonic(), lease.writes - 1)
 
     def _notice_fork(self) -> None:
         """A forked worker leaves the lease to its parent."""
-        if self._process != os.getpid():
-            self._process = os.getpid()
+        if self._process != getpid():
+            self._process = getpid()
             self.failed()
 
     async def start_reading(self) -> list[Lease]:
@@ -119,7 +119,7 @@ class ChangeLog:
         known = set(self._known) | self._own_entries
         for entry in entries:
             if entry[0] not in known:
-                self._open[entry["name"]] = Lease(entry["name"], time.monotonic())
+                self._open[entry["name"]] = Lease(entry["name"], monotonic())
         self._known = [entry[0] for entry in entries]
         newest = {entry["name"]: entry for entry in entries}.values()
         over = {entry["closes"] for entry in entries} | {
@@ -129,12 +129,12 @@ class ChangeLog:
         return [name for name, lease in self._open.items() if name in over or lease.age() > limit]
 
     async def _read_clock(self) -> float:
-        now = await self._notes.table.api.clock()
-        self._server_ahead = now - time.monotonic()
+        now = await self._notes.raw.api.clock()
+        self._server_ahead = now - monotonic()
         return now
 
     def _is_old(self, entry: re.Match[str]) -> bool:
-        return time.monotonic() + self._server_ahead - int(entry["time"]) > OLD_SECONDS
+        return monotonic() + self._server_ahead - int(entry["time"]) > OLD_SECONDS
 
     async def _entries(self) -> list[re.Match[str]]:
         keys = await self._notes.keys("lease")

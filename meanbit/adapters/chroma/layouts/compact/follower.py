@@ -7,14 +7,16 @@ from typing import Any
 
 from chromadb.errors import NotFoundError
 
-from meanbit.adapters.chroma.api import RawCollection, Reply, slices
+from meanbit.adapters.chroma.api import RawCollection, Reply, Write
 from meanbit.adapters.chroma.layouts.compact.change_log import ChangeLog, Lease
 from meanbit.adapters.chroma.layouts.compact.replica import Replica
-from meanbit.adapters.chroma.stored.companion import REPAIR, Companion, Tuning
+from meanbit.adapters.chroma.stored.companion import REPAIR, Companion, StoredTuning
 from meanbit.adapters.chroma.stored.records import STAMP, CompactForm, damage
+from meanbit.core.checks import slices
 from meanbit.core.errors import SpaceError
 
 _PAGE_VALUES = 200_000
+MOST_A_PAGE = 2000
 _NEVER = float("-inf")
 _log = logging.getLogger("meanbit")
 
@@ -31,77 +33,82 @@ class Follower:
     The replica is built on the first search, a user's or the guard's.
     """
 
-    def __init__(self, table: RawCollection, companion: Companion, form: CompactForm) -> None:
-        self.table, self.companion, self.form = table, companion, form
-        self.tuning: Tuning | None = None
-        self.page = min(max(_PAGE_VALUES // form.packing.dim, 64), 2000, table.api.read_limit)
-        self._journal = ChangeLog(companion)
-        self._lock = table.api.lock()
-        self._mirror: Replica | None = None
+    def __init__(self, raw: RawCollection, companion: Companion, form: CompactForm) -> None:
+        self.raw, self.companion, self.form = raw, companion, form
+        self.tuning: StoredTuning | None = None
+        self._change_log = ChangeLog(companion)
+        self._lock = raw.api.lock()
+        self._replica: Replica | None = None
         self._polled = _NEVER
         self._reported: set[str] = set()
 
-    async def write(self, method: str, columns: dict[str, Any]) -> None:
+    @property
+    def page(self) -> int:
+        """How many records to read at a time."""
+        fitting = max(_PAGE_VALUES // self.form.packing.dim, 64)
+        return min(fitting, MOST_A_PAGE, self.raw.api.read_limit)
+
+    async def write(self, method: Write, columns: dict[str, Any]) -> None:
         """Write one request's records, whose metadatas we own."""
         names = columns["ids"]
         async with self._lock:
             try:
-                stamp = await self._journal.stamp(len(names))
+                stamp = await self._change_log.stamp(len(names))
             except NotFoundError:
                 raise await self._companion_gone() from None
             for record in columns["metadatas"]:
                 record[STAMP] = stamp
             try:
-                await self.table.call(method, **columns)
-                if self._mirror is not None:
-                    await self._apply(self._mirror, method, columns)
-                await self._journal.written()
+                await self.raw.send(method, **columns)
+                if self._replica is not None:
+                    await self._apply(self._replica, method, columns)
+                await self._change_log.written()
             except BaseException:
-                self._journal.failed()
+                self._change_log.failed()
                 self._polled = _NEVER
                 raise
 
-    async def _apply(self, replica: Replica, method: str, columns: Reply) -> None:
+    async def _apply(self, replica: Replica, method: Write, columns: Reply) -> None:
         names = columns["ids"]
         # Chroma silently skips an add of an id that it has, and an update of one that it lacks.
-        if method == "_update" or (method == "_add" and replica.holds_any(names)):
+        if method == Write.UPDATE or (method == Write.ADD and replica.holds_any(names)):
             await self._reread(replica, names)
         else:
             await self._put(replica, columns)
 
     async def delete(self, ids: Sequence[str] | None, limit: int | None, **filters: Any) -> int:
         async with self._lock:
-            deleted = await self.table.delete(ids, limit, **filters)
+            deleted = await self.raw.delete(ids, limit, **filters)
             # After a filtered delete, searches find out which records went.
-            if self._mirror is not None and ids and not any(filters.values()):
-                self._mirror.remove(ids)
+            if self._replica is not None and ids and not any(filters.values()):
+                self._replica.remove(ids)
             return deleted
 
     async def replica(self, max_age: float) -> Replica:
         """The replica, with every write that ended more than `max_age` seconds ago."""
         asked = time.monotonic()
-        if (replica := self._mirror) is not None and asked - self._polled < max_age:
+        if (replica := self._replica) is not None and asked - self._polled < max_age:
             return replica
         async with self._lock:
-            if self._mirror is None or asked - self._polled >= max_age:
+            if self._replica is None or asked - self._polled >= max_age:
                 started = time.monotonic()
                 try:
                     self.tuning = await self.companion.tuning()
                 except NotFoundError:
                     raise await self._companion_gone() from None
-                if self._mirror is None or self._mirror.bloated or not await self._catch_up():
-                    self._mirror = None
-                    self._mirror = await self._load()
+                if self._replica is None or self._replica.bloated or not await self._catch_up():
+                    self._replica = None
+                    self._replica = await self._load()
                 self._polled = started
-            return self._mirror
+            return self._replica
 
     async def forget(self, names: Sequence[str] | None) -> None:
         """Drop those of these records that are gone or damaged. None: all that are gone."""
         async with self._lock:
-            if self._mirror is not None and names is None:
-                self._mirror.keep_only(await self.table.ids())
-            elif self._mirror is not None and names:
-                await self._reread(self._mirror, names)
+            if self._replica is not None and names is None:
+                self._replica.keep_only(await self.raw.ids())
+            elif self._replica is not None and names:
+                await self._reread(self._replica, names)
 
     def report(self, damaged: Sequence[str]) -> None:
         """Say, once for each, that searches leave these records out."""
@@ -111,56 +118,56 @@ class Follower:
 
     async def _companion_gone(self) -> SpaceError:
         # If the collection itself was deleted, this raises Chroma's own error.
-        await self.table.count()
+        await self.raw.count()
         return SpaceError(f"the collection's companion is gone. {REPAIR}")
 
     async def _load(self) -> Replica:
         assert self.form.space is not None
         replica = Replica(self.form.space)
-        for lease in await self._journal.start_reading():
+        for lease in await self._change_log.start_reading():
             lease.writes += await self._count_landed(lease.stamps())
-        names = await self.table.ids()
+        names = await self.raw.ids()
         for part in slices(len(names), self.page):
-            await self._put(replica, await self.table.get(names[part], ["metadatas"]))
+            await self._put(replica, await self.raw.get(names[part], ["metadatas"]))
         del names
-        await self.table.api.compute(replica.tidy)
+        await self.raw.api.compute(replica.tidy)
         return replica
 
     async def _catch_up(self) -> bool:
-        due = await self._journal.due()
+        due = await self._change_log.due()
         if due is None:
             return False
         leases, ended = due
         for lease in leases:
             await self._read_lease(lease)
-        self._journal.forget(ended)
+        self._change_log.forget(ended)
         return True
 
     async def _read_lease(self, lease: Lease) -> None:
         if not (stamps := lease.stamps()):
             return
-        assert self._mirror is not None
+        assert self._replica is not None
         where = {STAMP: {"$in": stamps}}
-        reply = await self.table.get(include=["metadatas"], where=where, limit=self.page)
+        reply = await self.raw.get(include=["metadatas"], where=where, limit=self.page)
         if len(reply["ids"]) < self.page:
-            await self._put(self._mirror, reply)
+            await self._put(self._replica, reply)
             lease.writes += _landed(stamps, reply)
         else:
             landed = await self._count_landed(stamps)
-            await self._reread(self._mirror, await self.table.ids(where=where))
+            await self._reread(self._replica, await self.raw.ids(where=where))
             lease.writes += landed
 
     async def _count_landed(self, stamps: list[str]) -> int:
         """At least this many of the writes have landed, judging by their newest records."""
         where = {STAMP: {"$in": stamps}}
-        newest = (await self.table.ids(where=where))[-self.page :] if stamps else []
+        newest = (await self.raw.ids(where=where))[-self.page :] if stamps else []
         if not newest:
             return 0
-        return _landed(stamps, await self.table.get(newest, ["metadatas"]))
+        return _landed(stamps, await self.raw.get(newest, ["metadatas"]))
 
     async def _reread(self, replica: Replica, names: Sequence[str]) -> None:
         for part in slices(len(names), self.page):
-            reply = await self.table.get(names[part], ["metadatas"])
+            reply = await self.raw.get(names[part], ["metadatas"])
             await self._put(replica, reply)
             replica.remove(list(set(names[part]).difference(reply["ids"])))
 
@@ -175,4 +182,4 @@ class Follower:
                 replica.remove(damaged)
                 self.report(damaged)
 
-        await self.table.api.compute(put)
+        await self.raw.api.compute(put)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from meanbit.adapters.chroma.layouts.base import to_distances
-from meanbit.adapters.chroma.stored.companion import Tuning
+from meanbit.adapters.chroma.stored.companion import StoredTuning
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
 from meanbit.core.recall import guard
@@ -33,13 +33,13 @@ class Guard:
         except Exception as error:
             _log.warning("could not adjust the search to new records. Run meanbit tune: %s", error)
 
-    async def calibrated(self, tuning: Tuning) -> Tuning:
+    async def calibrated(self, tuning: StoredTuning) -> StoredTuning:
         """A tuning that is about to be stored, with what the guard needs to know of it."""
-        compact, names = self._compact, await self._compact.table.ids()
+        compact, names = self._compact, await self._compact.raw.ids()
         if compact.space is None or len(names) < guard.FEWEST_ROWS:
             return tuning
         drawn = [names[row] for row in sample_rows(len(names), 2 * guard.RUN)]
-        vectors, sound = compact.form.originals(await compact.table.get(drawn, ["metadatas"]))
+        vectors, sound = compact.form.originals(await compact.raw.get(drawn, ["metadatas"]))
         await compact.follower.replica(0)
         foreseen = guard.foreseen_misses(compact.space, vectors[sound])
         misses = await self._measured(foreseen, tuning.k, tuning.candidates)
@@ -49,14 +49,12 @@ class Guard:
         compact = self._compact
         if (space := compact.space) is None or (tuning := await compact.companion.tuning()) is None:
             return
-        if few := len(rows) < guard.FEWEST_ROWS:
-            near = await compact.query(rows[-1:], guard.RUN, ["embeddings"], 0)
-            rows = np.asarray(near["embeddings"][0], np.float32)
         foreseen = tuning.foreseen_misses
-        if not (runs := self._watch.unfamiliar(space, rows, foreseen)):
+        runs, few = await self._watch.suspects(space, rows, foreseen, self._nearest)
+        if not runs:
             return
         usual = compact.candidates(tuning.k, len(await compact.follower.replica(0)))
-        most = _MOST_CANDIDATES * max(1, tuning.k / 10) / usual
+        most = guard.most_effort(_MOST_CANDIDATES, tuning.k, usual)
         needed = guard.needed_effort(
             space, runs, foreseen, raised=tuning.raised, most=most, neighbours=few
         )
@@ -68,6 +66,10 @@ class Guard:
                 await compact.companion.set_tuning(more)
                 compact.follower.tuning = more
 
+    async def _nearest(self, row: Floats) -> Floats:
+        reply = await self._compact.query(row, guard.RUN, ["embeddings"], 0)
+        return np.asarray(reply["embeddings"][0], np.float32)
+
     async def _measured(self, measurement: guard.Measurement[float], k: int, usual: int) -> float:
         async def search(probes: Floats, scale: float) -> Floats:
             count = math.ceil(scale * usual)
@@ -75,9 +77,4 @@ class Guard:
             metric = self._compact.plan.metric
             return guard.padded([to_distances(np.array(d), metric) for d in reply["distances"]], k)
 
-        try:
-            asked = next(measurement)
-            while True:
-                asked = measurement.send(await search(*asked))
-        except StopIteration as stop:
-            return float(stop.value)
+        return await guard.awaited(measurement, search)

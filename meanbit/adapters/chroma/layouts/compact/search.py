@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.chroma.api import RawCollection, Reply, only, slices
+from meanbit.adapters.chroma.api import RawCollection, Reply, Write, only
 from meanbit.adapters.chroma.layouts.base import Upgraded, to_distances
 from meanbit.adapters.chroma.layouts.compact.follower import Follower
 from meanbit.adapters.chroma.layouts.compact.guard import Guard
 from meanbit.adapters.chroma.layouts.compact.replica import Shortlist
-from meanbit.adapters.chroma.stored.companion import Companion, Origin, Tuning
+from meanbit.adapters.chroma.stored.companion import Companion, Origin, StoredTuning
 from meanbit.adapters.chroma.stored.records import CompactForm
 from meanbit.core.arrays.exact import similarity, top_k, unit
-from meanbit.core.checks import MAX_K, Floats
-from meanbit.core.recall.effort import Effort, generous_candidates, scaled_candidates
+from meanbit.core.checks import MAX_K, Floats, slices
+from meanbit.core.recall.effort import Effort, candidates_for, generous_candidates
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
 
@@ -33,10 +33,10 @@ class Compact(Upgraded):
     form: CompactForm
 
     def __init__(
-        self, table: RawCollection, companion: Companion, origin: Origin, plan: Space | PendingSpace
+        self, raw: RawCollection, companion: Companion, origin: Origin, plan: Space | PendingSpace
     ) -> None:
-        super().__init__(table, companion, origin, plan)
-        self.follower = Follower(table, companion, self.form)
+        super().__init__(raw, companion, origin, plan)
+        self.follower = Follower(raw, companion, self.form)
         self._guard = Guard(self)
 
     def _form(self, space: Space | None) -> CompactForm:
@@ -46,10 +46,10 @@ class Compact(Upgraded):
         self.follower.form = self._form(space)
         await super()._adopt(space)
 
-    async def send(self, method: str, columns: dict[str, Any]) -> None:
+    async def send(self, method: Write, columns: dict[str, Any]) -> None:
         await self.follower.write(method, columns)
 
-    async def _store(self, method: str, vectors: Floats, columns: dict[str, Any]) -> None:
+    async def _store(self, method: Write, vectors: Floats, columns: dict[str, Any]) -> None:
         await self.send(method, await self.api.compute(self.stored, vectors, columns))
 
     async def guard_recall(self, written: Floats) -> None:
@@ -65,12 +65,11 @@ class Compact(Upgraded):
             return k
         if tuning is None:
             return max(k, min(generous_candidates(space, k), MAX_K), space.least_candidates(rows))
-        count = scaled_candidates(tuning.candidates, k / tuning.k, max(rows, 1) / tuning.rows)
-        return max(k, min(count, MAX_K))
+        return min(candidates_for(tuning, k, rows, space=space), MAX_K)
 
     async def set_candidates(self, candidates: int, k: int) -> None:
-        rows = max(1, await self.table.count())
-        tuning = await self._guard.calibrated(Tuning(candidates, k, rows))
+        rows = max(1, await self.raw.count())
+        tuning = await self._guard.calibrated(StoredTuning(candidates, k, rows))
         await self.companion.set_tuning(tuning)
         self.follower.tuning = tuning
 
@@ -125,16 +124,16 @@ class Compact(Upgraded):
         if not any(filters.values()) and (frozen or ids is not None):
             return None if ids is None else list(dict.fromkeys(ids))
         if ids is None:
-            return await self.table.ids(**filters)
+            return await self.raw.ids(**filters)
         wanted = set(ids)
         if 0 < len(wanted) <= _FEW_IDS:
             filters["ids"] = list(wanted)
-        return [name for name in await self.table.ids(**filters) if name in wanted]
+        return [name for name in await self.raw.ids(**filters) if name in wanted]
 
     async def _fetch(self, names: list[str], columns: list[str]) -> Reply:
         """Those of the records that exist and are sound, with their originals as "vectors"."""
         empty: Reply = {column: [] for column in ("ids", *columns)}
-        stored = await self.table.get(names, columns) if names else empty
+        stored = await self.raw.get(names, columns) if names else empty
         vectors, sound = await self.api.compute(self.form.originals, stored)
         if not sound.all():
             self.follower.report(only(stored, ~sound)["ids"])

@@ -16,8 +16,8 @@ _latest_change = 0
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """Made just before the request that looks."""
+class Look:
+    """When a client looked. Made just before its request."""
 
     at: float = field(default_factory=time.monotonic)
     change: int = field(default_factory=lambda: _latest_change)
@@ -27,7 +27,7 @@ class Sighting:
         return self.change == _latest_change and age < min(seconds, TRUST_SECONDS)
 
 
-async def outlast_sightings(api: Api) -> None:
+async def outlast_looks(api: Api) -> None:
     """After a change, return once no client can be relying on what it saw before it."""
     global _latest_change
     _latest_change = next(_changes)

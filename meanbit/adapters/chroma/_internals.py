@@ -1,0 +1,60 @@
+"""What we use of Chroma that it does not promise to keep. `api.py` has its engine's methods."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+from chromadb.api.shared_system_client import SharedSystemClient
+
+T = TypeVar("T")
+
+DATABASE = "chroma.sqlite3"
+
+
+def engine_of_client(client: Any) -> Any:
+    return client._server
+
+
+def engine_of_collection(collection: Any) -> Any:
+    return collection._client
+
+
+def imitate(handle: Any, collection: Any, engine: Any) -> None:
+    """Set up a subclass of Chroma's `Collection` like `collection`, but over this `engine`."""
+    handle._client = engine
+    handle._embedding_function = collection._embedding_function
+    handle._data_loader = collection._data_loader
+
+
+def kept_with(engine: Any, kind: type[T]) -> T:
+    """The engine's one value of this class. A weak map would never let go of one that uses it."""
+    kept: dict[str, T] = vars(engine)
+    key = f"_meanbit_{kind.__name__}"
+    return kept[key] if key in kept else kept.setdefault(key, kind())
+
+
+def server_url(client: Any) -> str:
+    return str(client._server._api_url)
+
+
+def set_timeout(client: Any, seconds: float) -> None:
+    client._server._session.timeout = httpx.Timeout(seconds)
+
+
+def running_systems() -> dict[str, Any]:
+    """This process's engines, by the path that each was opened with."""
+    return SharedSystemClient._identifier_to_system
+
+
+def connect(folder: Path, mode: str) -> sqlite3.Connection:
+    return sqlite3.connect(f"{(folder / DATABASE).resolve().as_uri()}?{mode}", 60, uri=True)
+
+
+def stored_format(folder: Path) -> tuple[int, int]:
+    """How many of Chroma's schema changes the store has had, and how many collections it holds."""
+    with closing(connect(folder, "immutable=1")) as database:
+        query = "select (select count(*) from migrations), (select count(*) from collections)"
+        changes, collections = database.execute(query).fetchone()
+    return changes, collections
