@@ -129,8 +129,10 @@ class Finder:
             self.damage, state = self.damage or error, None
         if state is None:
             return None
-        at_home = not state.elsewhere and place_of(notes.store, state.source).address
-        return Migration(state, notes, notes.store if at_home else None)
+        store = notes.store
+        # One index in memory cannot be told from another, as collections with names can.
+        known = store.names_collections or place_of(store, state.source).address
+        return Migration(state, notes, store if known and not state.elsewhere else None)
 
     def _claim(self, home: Store, source: str, migrations: list[Migration]) -> None:
         """A state does not say which other store it came from, but the way that led to it does."""
