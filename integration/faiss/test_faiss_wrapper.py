@@ -447,3 +447,21 @@ def test_merging_empties_the_other_index(upgrade, vectors):
     index.merge_from(other)
     assert (index.ntotal, other.ntotal) == (9, 0)
     np.testing.assert_allclose(index.reconstruct(8), unit(vectors)[8], atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [None, "binary-flat", "binary-ivf", "binary-hnsw"])
+def test_later_rows_near_the_mean_are_found_under_euclid(kind):
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((1560, 64)) * random.uniform(0.8, 1.2, (1560, 1))
+    rows, queries = np.split(rows.astype("f4"), [1510])
+    rows[1500:] *= 0.05
+    plain = faiss.IndexFlatL2(64)
+    plain.add(rows[:1500])
+    space = meanbit.fit(rows[:1500], scores="original", metric="euclid", codec="rotated")
+    index = wrap(faiss.IndexFlatL2(64), space, kind=kind)
+    index.add(rows[:1500])
+    for each in (plain, index):
+        each.add(rows[1500:])
+    true, found = plain.search(queries, 10)[1], index.search(queries, 10, candidates=200)[1]
+    assert (true >= 1500).mean() > 0.5
+    assert ((found >= 1500).sum(1) >= (true >= 1500).sum(1)).all()

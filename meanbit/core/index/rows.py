@@ -9,9 +9,12 @@ from typing import Annotated, Any, Self
 import msgspec
 import numpy as np
 from msgspec import Meta
+from numpy.typing import NDArray
 
+from meanbit.core.arrays.exact import lengths
 from meanbit.core.arrays.ranges import Hits
 from meanbit.core.checks import MAX_K, Codes, Floats, Ids, as_ids, chunks
+from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.index.folder import Saved
 from meanbit.core.index.id_map import MAX_ROWS, IdMap, are_set, with_set
 from meanbit.core.index.vector_file import VectorFile
@@ -20,6 +23,7 @@ from meanbit.core.recall.guard import Watch
 from meanbit.core.space.space import Space
 from meanbit.core.storage import take
 
+_NEAR_THE_MEAN = 0.5  # Of the usual distance from it.
 _OUTLIERS = "strays"  # The stored array's name.
 
 
@@ -52,7 +56,7 @@ class Rows(ABC):
     vectors: VectorFile | None
     id_map: IdMap = field(default_factory=IdMap)
     outliers: Ids = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Slots far outside the sample. Every search scores them exactly, whatever their codes say."""
+    """Slots that codes cannot place. Every search scores them exactly."""
     tuning: Tuning | None = None
     tuning_queries: Floats | None = None
     watch: Watch = field(default_factory=Watch)
@@ -91,11 +95,19 @@ class Rows(ABC):
     def appended(self, rows: Floats | None, codes: Any, ids: Ids) -> Self:
         vectors, outliers = self.vectors, self.outliers
         if vectors is not None and rows is not None:
-            far = [self.space.transform.outliers(rows[part]) for part in chunks(*rows.shape)]
+            far = [self._outlying(rows[part]) for part in chunks(*rows.shape)]
             outliers = np.append(outliers, self.id_map.count + np.flatnonzero(np.hstack(far)))
             vectors = vectors.appended(rows)
         id_map = self.id_map.appended(ids)
         return replace(self._with_codes(codes), id_map=id_map, vectors=vectors, outliers=outliers)
+
+    def _outlying(self, rows: Floats) -> NDArray[np.bool_]:
+        space = self.space
+        far = space.transform.outliers(rows)
+        if space.codec in SIGN_CODECS and (space.metric, space.scores) == ("euclid", "original"):
+            # A row near the mean is near every query, and its signs point anywhere.
+            far |= lengths(rows - space.mean)[:, 0] < _NEAR_THE_MEAN * space.spread**0.5
+        return far
 
     def renumbered(self) -> Self:
         """Without dead slots. The caller gives it the vectors of `id_map.live_slots()`."""
