@@ -128,6 +128,15 @@ def test_zero_vectors_are_found_at_cosine_zero_and_crowd_nothing_out(cone, codec
         assert not index.search(query, 10)[0].any()
 
 
+def test_int8_gives_way_to_float16_beside_a_large_column():
+    rows, queries = spoiled(a_large_column)
+    space = meanbit.fit(rows[:SAMPLE], scores="original", metric="dot")
+    with pytest.warns(UserWarning, match="float16"):
+        index = meanbit.Index(space, "int8")
+    index.add(rows)
+    assert index.rescore == "float16" and true_recall(index, rows, queries) >= 0.95
+
+
 def test_copies_of_a_placeholder_make_no_outliers_of_the_rest():
     rows = embeddings(SAMPLE)
     rows[100:] = 0

@@ -125,3 +125,12 @@ def test_a_binary_index_finds_outliers_whatever_their_codes(kind, tmp_path):
     assert tops.sum() > 40
     assert (found[tops, 0] == 1450).all()
     assert not np.isin(found[:, 1:], [1400, 1450]).any()
+
+
+def test_writing_the_same_rows_again_does_not_keep_raising_the_effort():
+    index, new, efforts = tuned_index(topic(3000, 0)), topic(500, 1), set()
+    for _ in range(3):
+        index.upsert(new, 3000 + np.arange(500))
+        efforts.add(index.tuning.candidates)
+    assert index.tuning.raised
+    assert len(efforts) == 1

@@ -256,6 +256,16 @@ def test_tuning_needs_vectors(cone):
         meanbit.Index(meanbit.fit(cone(50, 16), scores="original")).tune()
 
 
+def test_a_logged_step_removes_and_adds_at_once(cone):
+    rows, none = cone(300, 24), np.zeros(0, np.int64)
+    index = meanbit.Index(meanbit.fit(rows, scores="original"))
+    codes = index.space.encode(rows)
+    index.apply(none, rows[:200], codes[:200], np.arange(200))
+    index.apply(np.arange(50), rows[200:], codes[200:], np.arange(200, 300))
+    index.apply(np.arange(100), rows[:0], codes[:0], none)
+    assert index.ids.tolist() == index.search(rows[100:], 1)[1].ravel().tolist()
+
+
 def test_searches_during_writes_see_whole_states():
     rows = clustered(3000)
     index = filled(rows, code_bytes=24)

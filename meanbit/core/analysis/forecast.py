@@ -128,11 +128,12 @@ def forecast(
         raise InputError("measuring recall takes at least 2 vectors, or some queries")
     given = None if queries is None else space.check(queries, "queries")
     k, total = check_count("k", k, 1, MAX_FORECAST_K), max(len(rows), total or 0)
-    coded = _CodedSample(space, reference or space, rows, total, k, most_candidates, hamming, seed)
+    truth = reference or space
+    coded = _CodedSample(space, truth, rows, total, k, target, most_candidates, hamming, seed)
     if given is not None:
-        return coded.forecast(QuerySet(given[sample_rows(len(given), MAX_QUERIES, seed)], target))
+        return coded.forecast(QuerySet(given[sample_rows(len(given), MAX_QUERIES, seed)]))
     own = sample_rows(len(rows), _STAND_INS, seed)
-    *blended, stored = stand_in_sets(space, rows[own], own, target, _BLENDS, seed)
+    *blended, stored = stand_in_sets(space, rows[own], own, _BLENDS, seed)
     return coded.forecast(stored, *map(coded.forecast, blended))
 
 
@@ -145,6 +146,7 @@ class _CodedSample:
     rows: Floats
     total: int
     k: int
+    recall: float
     most_candidates: int
     hamming: bool
     seed: int
@@ -189,7 +191,7 @@ class _CodedSample:
             score_error=float(everywhere),
             hit_score_error=float(at_hits),
             most_candidates=most,
-            target=test.target,
+            target=test.target(self.recall),
             _depths=found,
             _blends=harder,
         )

@@ -157,6 +157,11 @@ class BaseIndex(ABC, Generic[State]):
         )
         return offsets, scores, state.id_map.ids_of(slots)
 
+    def keep_in_tune(self, written: int) -> None:
+        """Raise or repeat the tuning, if the last `written` rows call for it."""
+        with self._writing:
+            self._state = kept_in_tune(self._state, written)
+
     def release(self) -> None:
         """Hand the mapped vectors' pages back to the system's cache, after a pass over them."""
         if self._state.vectors is not None:

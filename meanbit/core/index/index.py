@@ -26,7 +26,6 @@ from meanbit.core.index.id_map import MAX_ROWS
 from meanbit.core.index.pickling import reduced
 from meanbit.core.index.rows import Tuning
 from meanbit.core.index.snapshot import Snapshot
-from meanbit.core.index.tuner import kept_in_tune
 from meanbit.core.index.vector_file import Rescore
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
 from meanbit.core.recall.effort import Effort
@@ -93,6 +92,18 @@ class Index(BaseIndex[Snapshot]):
             )
         return self._write(None, self.space.check_codes(codes), ids, upsert=False)
 
+    def apply(self, removed: Ids, vectors: Floats, codes: Codes, ids: Ids) -> None:
+        """Remove and add in one step, for an owner that keeps a log. Call `keep_in_tune` after.
+
+        The vectors are checked, `codes` are theirs, and the ids are new. Any part may be empty.
+        """
+        with self._writing:
+            id_map = self._state.id_map
+            state = replace(self._state, id_map=id_map.without(id_map.present(removed)))
+            state = state.appended(vectors, codes, ids) if len(ids) else state
+            self._state = state.compacted() if state.wasteful else state
+            self.edits += 1
+
     def shortlist(
         self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None
     ) -> tuple[Floats, Ids]:
@@ -139,8 +150,8 @@ class Index(BaseIndex[Snapshot]):
         """A tuning holds only for the partitions that it was made on, so it is measured again."""
         if (tuning := other.tuning) and tuning != self.tuning and len(self):
             self.tune(tuning.target, other._state.tuning_queries, tuning.k)
-            with self._writing:  # Its queries may know nothing of our newest rows.
-                self._state = kept_in_tune(self._state, self._state.id_map.count)
+            # Its queries may know nothing of our newest rows.
+            self.keep_in_tune(self._state.id_map.count)
 
     @classmethod
     def load(cls, folder: StrPath, threads: int | None = None) -> Self:

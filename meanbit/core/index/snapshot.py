@@ -42,7 +42,7 @@ class Snapshot(Rows):
         form = coder.scan_form()
         row_bytes = coder.scan_rows(np.zeros((1, space.code_bytes), np.uint8)).shape[1]
         partitions = Partitions.empty(form.cells, space.transform.geometry.euclid, row_bytes)
-        vectors = None if rescore is None else VectorFile.empty(space, rescore)
+        vectors = None if rescore is None else VectorFile.for_index(space, rescore)
         scoring = scoring_for(space, form, len(form.trellis.edges))
         return cls(scoring, form.exact, partitions, space=space, vectors=vectors)
 

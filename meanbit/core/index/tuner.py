@@ -24,15 +24,13 @@ _ENOUGH_QUERIES = 50
 _HIDDEN_LOSS = {"float32": 0.0, "float16": 0.001, "int8": 0.015}
 
 
-def answered_sets(
-    vectors: VectorFile, live: Ids, queries: Floats | None, recall: float, k: int
-) -> list[QuerySet]:
+def answered_sets(vectors: VectorFile, live: Ids, queries: Floats | None, k: int) -> list[QuerySet]:
     """One for the real queries; and one for each kind of stand-in, if the real ones are few."""
-    space, target = vectors.space, min(1.0, recall + _HIDDEN_LOSS[vectors.kind])
-    sets = [] if queries is None else [QuerySet(queries, target)]
+    space = vectors.space
+    sets = [] if queries is None else [QuerySet(queries)]
     if queries is None or len(queries) < _ENOUGH_QUERIES:
         own = live[sample_rows(len(live), MOST_QUERIES)]
-        sets += stand_in_sets(space, vectors.read(own), own, target, MOST_QUERIES)
+        sets += stand_in_sets(space, vectors.read(own), own, MOST_QUERIES)
 
     def answered(each: QuerySet) -> QuerySet:
         prepared, depth = space.prepare_queries(each.queries), min(k + each.extra, len(live))
@@ -45,7 +43,7 @@ def tuned(untuned: State, queries: Floats | None, recall: float, k: int) -> Stat
     state = untuned.ready_to_tune(queries)
     vectors, live = state.vectors, state.id_map.live_slots()
     assert vectors is not None
-    sets = answered_sets(vectors, live, queries, recall, k)
+    sets = answered_sets(vectors, live, queries, k)
 
     @cache
     def recalls(each: QuerySet, effort: Effort) -> Doubles:
@@ -59,7 +57,7 @@ def tuned(untuned: State, queries: Floats | None, recall: float, k: int) -> Stat
                 vectors.release()
         return each.recalls(*map(np.concatenate, zip(*found, strict=True)))
 
-    best = state.cheapest(k, all_meet(sets, recalls))
+    best = state.cheapest(k, all_meet(sets, recalls, min(1.0, recall + _HIDDEN_LOSS[vectors.kind])))
     reached, real = float(recalls(sets[0], best).mean()), queries is not None
     sample = vectors.read(live[sample_rows(len(live), 2 * guard.RUN)])
     misses = _measured(state, guard.foreseen_misses(state.space, sample), k, best.guarded(recall))
@@ -114,6 +112,8 @@ def _new_runs(state: Rows, written: int, tuning: Tuning) -> list[Floats]:
 def _measured(state: Rows, measurement: guard.Measurement[float], k: int, usual: Effort) -> float:
     def scores(probes: Floats, scale: float) -> Floats:
         effort, dead = usual.scaled(max(scale, k / usual.candidates)), state.id_map.dead
+        # A share cannot rise past 1 to make up for having been lowered here.
+        effort = effort._replace(share=max(effort.share, usual.share))
         parts = chunks(len(probes), effort.candidates)
         return np.concatenate([state.search(probes[part], k, effort, dead)[0] for part in parts])
 

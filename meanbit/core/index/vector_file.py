@@ -4,6 +4,7 @@ import mmap
 import os
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from meanbit.core.arrays.exact import ExactSearch, lengths, top_k, unit
 from meanbit.core.arrays.pages import release_pages
 from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel
 from meanbit.core.kernels import rescoring
+from meanbit.core.space.extent import has_huge_column
 from meanbit.core.space.space import Space
 from meanbit.core.space.transform import needs_direction
 from meanbit.core.storage import damaged, replacing
@@ -78,6 +80,14 @@ class VectorFile:
         check_choice("rescore", kind, ("float32", "float16", "int8"))
         spool = _Spool(space.dim * np.dtype(kind).itemsize + 8 * (kind != "float32"))
         return cls(space, kind, _frozen(spool.rows), _frozen(spool.rows), spool)
+
+    @classmethod
+    def for_index(cls, space: Space, kind: Rescore) -> Self:
+        """Where one column dwarfs the rest, eight bits leave too few steps for them."""
+        if kind == "int8" and space.shortlist_share and has_huge_column(space.transform.gauges):
+            kind = "float16"
+            warnings.warn("one column is too large for int8, so float16 is kept", stacklevel=4)
+        return cls.empty(space, kind)
 
     @classmethod
     def open(cls, space: Space, kind: Rescore, path: Path, count: int) -> Self:

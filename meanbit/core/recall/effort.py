@@ -78,11 +78,6 @@ def candidates_for(
     return max(k, round(tuned.candidates * max(1, k / tuned.k) * more))
 
 
-def scaled_candidates(candidates: int, wider: float, growth: float, power: float = 0.3) -> int:
-    """A tuned number, for `wider` times the k and `growth` times the rows that it was tuned at."""
-    return round(candidates * max(1, wider) * math.pow(max(1, growth), power))
-
-
 def meets(per_query: NDArray[np.float64], target: float) -> bool:
     """Whether these recalls leave enough margin for other queries to meet `target` too."""
     return bool(per_query.mean() - 3 * per_query.std() / len(per_query) ** 0.5 >= target)

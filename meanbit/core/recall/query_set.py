@@ -1,8 +1,8 @@
-"""Queries with a recall to meet, and how to mark what a search finds for them."""
+"""Queries that recall is measured with, and how to mark what a search finds for them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,11 +11,9 @@ from meanbit.core.arrays.exact import less_rounding
 from meanbit.core.arrays.moments import Doubles
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
-from meanbit.core.recall.effort import meets
+from meanbit.core.recall.effort import Setting, meets
 from meanbit.core.recall.stand_ins import blends
 from meanbit.core.space.space import Space
-
-Setting = TypeVar("Setting")
 
 MOST_QUERIES = 512
 
@@ -23,7 +21,6 @@ MOST_QUERIES = 512
 @dataclass(frozen=True, eq=False)
 class QuerySet:
     queries: Floats
-    target: float
     own: NDArray[Any] | None = None
     """The queries' ids, if they are stored. Each then finds itself too, which does not count."""
     true_scores: Floats = field(default_factory=lambda: np.empty((0, 0), np.float32))
@@ -33,6 +30,10 @@ class QuerySet:
     def extra(self) -> int:
         """How many more hits than k to ask for."""
         return int(self.own is not None)
+
+    def target(self, recall: float) -> float:
+        """A stored document lies nearer to its neighbours than a real query, so may miss less."""
+        return recall if self.own is None else 1 - (1 - recall) / 5
 
     def answered(self, k: int, scores: Floats, ids: NDArray[Any]) -> Self:
         """With the truth: an exact search's `k + extra` hits or more, or else every row."""
@@ -54,28 +55,20 @@ class QuerySet:
 
 
 def stand_in_sets(
-    space: Space | None,
-    documents: Floats,
-    own: NDArray[Any],
-    target: float,
-    count: int,
-    seed: int = 0,
+    space: Space | None, documents: Floats, own: NDArray[Any], count: int, seed: int = 0
 ) -> list[QuerySet]:
-    """Up to `count` blends of stored documents, and then those documents themselves.
-
-    A document lies nearer to its neighbours than a real query does, so it may miss less.
-    """
-    stored = QuerySet(documents, 1 - (1 - target) / 5, own)
+    """Up to `count` blends of stored documents, and then those documents themselves."""
+    stored = QuerySet(documents, own)
     if space is None or space.codec is None:  # The backend's own graph then decides the recall.
         return [stored]
-    return [QuerySet(blends(space, documents, count, seed), target), stored]
+    return [QuerySet(blends(space, documents, count, seed)), stored]
 
 
 def all_meet(
-    sets: Sequence[QuerySet], recalls: Callable[[QuerySet, Setting], Doubles]
+    sets: Sequence[QuerySet], recalls: Callable[[QuerySet, Setting], Doubles], recall: float
 ) -> Callable[[Setting], bool]:
     """A test of settings, for `least_effort`. `recalls` gives each query's."""
-    return lambda setting: all(meets(recalls(each, setting), each.target) for each in sets)
+    return lambda setting: all(meets(recalls(each, setting), each.target(recall)) for each in sets)
 
 
 def tuning_queries(space: Space, queries: ArrayLike | None) -> Floats | None:

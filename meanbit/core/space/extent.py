@@ -51,6 +51,14 @@ def learn_gauges(centred: Floats, seed: int) -> Floats | None:
     return (sketch / limit).astype(np.float32) if limit else None
 
 
+def has_huge_column(gauges: Floats | None) -> bool:
+    """Gauges weigh each column by the inverse of its size."""
+    if gauges is None:
+        return False
+    weights = lengths(gauges.T)
+    return bool(np.median(weights) > 8 * weights.min())
+
+
 def common_length(rows: Floats, radius: float) -> tuple[float, float] | None:
     """The least and the greatest length to expect, if the rows all have nearly the same.
 

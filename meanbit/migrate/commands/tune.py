@@ -7,7 +7,7 @@ from meanbit.adapters.contract import Collection, TunedByCandidates, TunesItself
 from meanbit.core.analysis.forecast import MAX_FORECAST_K
 from meanbit.core.checks import check_count
 from meanbit.core.errors import CheckFailed, InputError
-from meanbit.core.recall.effort import check_recall, steps
+from meanbit.core.recall.effort import check_recall
 from meanbit.core.storage import StrPath
 from meanbit.migrate.records.checks import lossy_notices
 from meanbit.migrate.reports import OnProgress, TuningReport
@@ -16,8 +16,7 @@ from meanbit.migrate.state.session import Session, open_session
 from meanbit.migrate.study.forecast import STAND_INS
 from meanbit.migrate.study.queries import load_queries
 from meanbit.migrate.study.recall import RecallMeter
-
-MOST_CANDIDATES = 4000
+from meanbit.migrate.study.tuning import store_least_candidates
 
 
 def tune(
@@ -44,14 +43,13 @@ def tune(
                 raise InputError(
                     f"{tuned.name} rescores no candidates, so there is nothing to tune"
                 )
-            recall_meter = RecallMeter(tuned, tuned, queries, k, pace, recall).read_all()
+            recall_meter = RecallMeter(tuned, tuned, queries, k, pace).read_all()
             before = recall_meter.measure(recall)
             asked = None if recall_meter.stand_ins else recall_meter.queries
             if isinstance(tuning, TunesItself):
                 tuning.tune(asked, recall, k)
             elif isinstance(tuning, TunedByCandidates):
-                most = min(max(MOST_CANDIDATES, 40 * k), tuned.count())
-                tuning.set_candidates(recall_meter.least_candidates(steps(k + 1, most, 32)), k)
+                store_least_candidates(tuning, recall_meter, recall)
             after = recall_meter.measure(recall)
             if state and state.phase != Phase.ROLLED_BACK and after.value >= recall:
                 # `verify` and `cutover` hold the target to what the operator last asked of it.

@@ -28,15 +28,8 @@ class RecallMeter:
     """Give it every record of `originals` through `add`; then it marks `searched`'s hits."""
 
     def __init__(
-        self,
-        searched: Collection,
-        originals: Collection,
-        queries: Any,
-        k: int,
-        pace: Pace,
-        goal: float = 0.95,
+        self, searched: Collection, originals: Collection, queries: Any, k: int, pace: Pace
     ) -> None:
-        """`least_candidates` aims for the `goal`."""
         self.searched, self.originals, self.k, self.pace = searched, originals, k, pace
         # The other third may have been used to fit the Space.
         asked = split_queries(load_queries(queries, searched))[1]
@@ -44,9 +37,9 @@ class RecallMeter:
         if asked is None:
             drawn = sample(originals, STAND_INS, pace, seed=1)
             own = np.array(drawn.ids, object)
-            self._sets = stand_in_sets(searched.space, drawn.vectors, own, goal, STAND_INS)
+            self._sets = stand_in_sets(searched.space, drawn.vectors, own, STAND_INS)
         else:
-            self._sets = [QuerySet(asked[sample_rows(len(asked), MAX_QUERIES)], goal)]
+            self._sets = [QuerySet(asked[sample_rows(len(asked), MAX_QUERIES)])]
         self.queries = np.vstack([each.queries for each in self._sets])
         self._exact = ExactSearch(self.queries, k + self.stand_ins, self._score)
         self._ids: dict[int, Id] = {}
@@ -73,8 +66,8 @@ class RecallMeter:
         low, high = recall_interval(each)
         return Recall(float(each.mean()), low, high, self.k, used, len(each), self.stand_ins)
 
-    def least_candidates(self, settings: Sequence[int]) -> int:
-        return least_effort(settings, all_meet(self._sets, self._recalls))
+    def least_candidates(self, settings: Sequence[int], recall: float) -> int:
+        return least_effort(settings, all_meet(self._sets, self._recalls, recall))
 
     def _recalls(self, kind: QuerySet, candidates: int | None) -> NDArray[np.float64]:
         count, depth = len(kind.queries), self.k + kind.extra

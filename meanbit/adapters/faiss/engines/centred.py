@@ -233,7 +233,7 @@ class CentredFloats(Engine):
         keys, vectors = np.sort(self.ids), VectorFile.empty(self.space)
         for part in chunks(len(keys), self.space.dim):
             vectors = vectors.appended(self.reconstruct(keys[part]))
-        sets = answered_sets(vectors, np.arange(len(keys)), asked, recall, k)
+        sets = answered_sets(vectors, np.arange(len(keys)), asked, k)
 
         @cache
         def recalls(each: QuerySet, effort: int) -> Any:
@@ -243,7 +243,7 @@ class CentredFloats(Engine):
             return each.recalls(*vectors.rescore(prepared, slots, k + each.extra))
 
         most = getattr(self.core, "nlist", min(len(keys), 4096))
-        least = least_effort(steps(least, most, 24), all_meet(sets, recalls))
+        least = least_effort(steps(least, most, 24), all_meet(sets, recalls, recall))
         reached = float(recalls(sets[0], least).mean())
         self.effort, self._goal = least, _Goal(recall, asked, k, max(256, len(keys) // 4))
         return Tuning(max(k, least), 1.0, reached, recall, k, len(keys), asked is not None)

@@ -20,7 +20,6 @@ from meanbit.core.index.base import BaseIndex
 from meanbit.core.index.folder import load_folder, save_folder
 from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.rows import Rows, Tuning
-from meanbit.core.index.tuner import kept_in_tune
 from meanbit.core.index.vector_file import Rescore, VectorFile, no_hits
 from meanbit.core.recall.effort import Effort, candidates_for, least_effort, steps
 from meanbit.core.space.space import Space
@@ -114,7 +113,7 @@ class Rescored(BaseIndex[_NativeRows]):
     def __init__(self, space: Space, kind: str, rescore: Rescore = "float32") -> None:
         width = space.width if kind == first_pass.FLOAT_FLAT else space.code_bytes
         native = first_pass.filled(kind, np.empty((0, width), np.uint8))
-        vectors = VectorFile.empty(space, rescore)
+        vectors = VectorFile.for_index(space, rescore)
         super().__init__(_NativeRows(kind, native, space=space, vectors=vectors))
         self.kind, self.file_name = kind, ""
 
@@ -152,8 +151,8 @@ class Rescored(BaseIndex[_NativeRows]):
 
     def take_tuning(self, other: Self) -> None:
         """It may not have seen all of these rows."""
-        state = replace(self._state, tuning=other.tuning)
-        self._state = kept_in_tune(state, state.id_map.count)
+        self._state = replace(self._state, tuning=other.tuning)
+        self.keep_in_tune(self._state.id_map.count)
 
     def _serialised(self) -> Any:
         if self.kind == "binary-ivf":

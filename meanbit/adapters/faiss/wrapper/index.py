@@ -13,8 +13,8 @@ from meanbit.adapters.faiss.engines.centred import CentredFloats
 from meanbit.adapters.faiss.engines.pending import PendingEngine
 from meanbit.adapters.faiss.engines.protocol import Engine, from_score, refuse_unknown, to_score
 from meanbit.adapters.faiss.plain.contents import contents_of
-from meanbit.adapters.faiss.wrapper.locking import SharedLock
 from meanbit.adapters.faiss.wrapper.numbering import Numbering, SelectorProbe, selector_in
+from meanbit.adapters.shared_lock import SharedLock
 from meanbit.core.analysis.drift import DriftMonitor
 from meanbit.core.checks import Floats, Ids, as_ids, check_k, chunks
 from meanbit.core.errors import InputError

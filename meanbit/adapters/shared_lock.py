@@ -1,4 +1,4 @@
-"""FAISS allows many searches at once, but nothing beside a write."""
+"""A lock that allows many readers at once, but nothing beside a write."""
 
 import threading
 from collections.abc import Iterator
