@@ -1,13 +1,15 @@
 import pytest
 
-from meanbit.cli.demo_texts import MODEL
+from meanbit import InputError
+from meanbit.cli.demo_texts import Encoder
 
 
 def test_demo_upgrades_real_embeddings(cli):
-    hub = pytest.importorskip("huggingface_hub")
     pytest.importorskip("onnxruntime")
-    if not isinstance(hub.try_to_load_from_cache(MODEL, "onnx/model.onnx"), str):
-        pytest.skip("the model is not downloaded; `meanbit demo` does that")
+    try:
+        Encoder(None)
+    except InputError as error:
+        pytest.skip(str(error))
     found = cli("demo", "--texts", 300, "--keep", "kept", "--json").json
     assert found["after"]["recall"] > 0.9
     assert found["after"]["ram_bytes"] * 20 < found["before"]["ram_bytes"]

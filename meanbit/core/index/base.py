@@ -211,8 +211,8 @@ class BaseIndex(ABC, Generic[State]):
                         f"ids: row {row} is a duplicate of id {given[row]}, which is in the index. "
                         "Use upsert to replace it"
                     )
-                id_map = id_map.without(slots[slots >= 0])
-            self._publish(replace(state, id_map=id_map).appended(rows, codes, given), len(given))
+                state = replace(state, id_map=id_map.without(slots[slots >= 0]))
+            self._publish(state.appended(rows, codes, given), len(given))
         return given
 
     def _publish(self, state: State, written: int) -> None:

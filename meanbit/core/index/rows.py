@@ -95,8 +95,10 @@ class Rows(ABC):
     def appended(self, rows: Floats | None, codes: Any, ids: Ids) -> Self:
         vectors, outliers = self.vectors, self.outliers
         if vectors is not None and rows is not None:
-            far = [self._outlying(rows[part]) for part in chunks(*rows.shape)]
-            outliers = np.append(outliers, self.id_map.count + np.flatnonzero(np.hstack(far)))
+            for part in chunks(*rows.shape):
+                if (far := self._outlying(rows[part])).any():
+                    first = self.id_map.count + part.start
+                    outliers = np.append(outliers, first + np.flatnonzero(far))
             vectors = vectors.appended(rows)
         id_map = self.id_map.appended(ids)
         return replace(self._with_codes(codes), id_map=id_map, vectors=vectors, outliers=outliers)

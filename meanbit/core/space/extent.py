@@ -1,12 +1,14 @@
 """Where a sample lies. Codes are fitted to that region, and say little about a row outside it."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from meanbit.core.arrays.exact import lengths
 from meanbit.core.arrays.moments import second_moment
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats
+from meanbit.core.checks import Floats, chunks
 
 _ROWS = 4096
 _OUTLYING = 3
@@ -20,20 +22,20 @@ _LEAST_VARIANCE = 1e-3
 def usual_rows(rows: Floats) -> NDArray[np.bool_]:
     """All but the outliers, which may be up to a tenth of the rows."""
     middle = np.median(rows[sample_rows(len(rows), 255)], 0)
-    distances = lengths(rows - middle)[:, 0]
+    distances = np.vstack([lengths(rows[part] - middle) for part in chunks(*rows.shape)])[:, 0]
     # Copies of one row, such as a placeholder, must not make outliers of all the others.
     apart = distances[distances > 0] if distances.any() else distances
     return distances <= _OUTLYING * np.quantile(apart, 0.9, method="higher")
 
 
-def learn_gauges(centred: Floats, seed: int) -> Floats | None:
+def learn_gauges(prepared: Floats, centre: Callable[[Floats], Floats], seed: int) -> Floats | None:
     """Rows whose product with a centred vector is longer than 1 only if that vector is far larger
     than the sample in some direction, however small the sample is there.
 
     They are a random sketch of the whitening matrix, whose product gives the Mahalanobis distance.
     """
-    random, dim = np.random.default_rng(seed), centred.shape[1]
-    known, fresh = np.array_split(centred[random.permutation(len(centred))[:_ROWS]], 2)
+    random, dim = np.random.default_rng(seed), prepared.shape[1]
+    known, fresh = np.array_split(centre(prepared[random.permutation(len(prepared))[:_ROWS]]), 2)
     variances = np.mean(np.square(known), 0, np.float64)
     if len(fresh) < 50 or not variances.any():
         return None

@@ -96,10 +96,10 @@ def fit(
     # Signs keep no length, so they serve only rows as long as those that they were fitted to.
     if codec in SIGN_CODECS and not needs_direction(metric, scores) and not projection:
         transform = replace(transform, shell=common_length(rows, spread**0.5))
-    prepared, coder = transform.prepare(rows), None
+    prepared, coder = normal if scores == "original" else transform.prepare(rows), None
     points = transform.points(prepared)
     if codec is not None:
-        transform = replace(transform, gauges=learn_gauges(transform.offsets(prepared), seed))
+        transform = replace(transform, gauges=learn_gauges(prepared, transform.offsets, seed))
         training = Training(transform.geometry, points, transform.anchor, size, rotation, seed)
         coder = codec_class(codec).fit(training)
     space = Space(transform, coder, size, len(rows))

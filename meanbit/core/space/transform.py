@@ -102,7 +102,7 @@ class Transform:
         if self.shell:
             sizes = lengths(rows)[:, 0]
             far |= (sizes < self.shell[0]) | (sizes > self.shell[1])
-        return far | ~prepared.any(1) if self.metric == "cosine" else far
+        return far | (lengths(prepared)[:, 0] == 0) if self.metric == "cosine" else far
 
     def offsets(self, prepared: Floats) -> Floats:
         """From the sample's middle."""
