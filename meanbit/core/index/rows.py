@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from meanbit.core.arrays.exact import lengths
 from meanbit.core.arrays.ranges import Hits
-from meanbit.core.checks import MAX_K, Codes, Floats, Ids, as_ids, chunks
+from meanbit.core.checks import MAX_K, Codes, Floats, Ids, as_ids, slices
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.index.folder import Saved
 from meanbit.core.index.id_map import MAX_ROWS, IdMap, are_set, with_set
@@ -24,6 +24,7 @@ from meanbit.core.space.space import Space
 from meanbit.core.storage import take
 
 _NEAR_THE_MEAN = 0.5  # Of the usual distance from it.
+_CACHED_ROWS = 512
 _OUTLIERS = "strays"  # The stored array's name.
 
 
@@ -95,7 +96,7 @@ class Rows(ABC):
     def appended(self, rows: Floats | None, codes: Any, ids: Ids) -> Self:
         vectors, outliers = self.vectors, self.outliers
         if vectors is not None and rows is not None:
-            for part in chunks(*rows.shape):
+            for part in slices(len(rows), _CACHED_ROWS):
                 if (far := self._outlying(rows[part])).any():
                     first = self.id_map.count + part.start
                     outliers = np.append(outliers, first + np.flatnonzero(far))

@@ -91,18 +91,20 @@ class Transform:
 
     def outliers(self, rows: Floats) -> NDArray[np.bool_]:
         """Which rows lie so far outside the sample that their codes cannot be trusted."""
-        prepared = self.prepare(rows)
-        offsets, far = self.offsets(prepared), np.zeros(len(rows), np.bool_)
-        if self.gauges is not None:
-            with np.errstate(over="ignore", invalid="ignore"):
-                far |= lengths(offsets @ self.gauges.T)[:, 0] > 1
-        if self.scores == "centred":
-            return far
-        far |= lengths(offsets)[:, 0] > self.farthest
+        offsets, far = self.prepare(rows), np.zeros(len(rows), np.bool_)
+        if self.scores == "original":
+            if self.metric == "cosine":
+                far |= lengths(offsets)[:, 0] == 0
+            # In place where `prepare` has made a copy, since this is most of the cost of an add.
+            offsets = np.subtract(offsets, self.mean, out=None if offsets is rows else offsets)
+            far |= lengths(offsets)[:, 0] > self.farthest
         if self.shell:
             sizes = lengths(rows)[:, 0]
             far |= (sizes < self.shell[0]) | (sizes > self.shell[1])
-        return far | (lengths(prepared)[:, 0] == 0) if self.metric == "cosine" else far
+        if self.gauges is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                far |= lengths(offsets @ self.gauges.T)[:, 0] > 1
+        return far
 
     def offsets(self, prepared: Floats) -> Floats:
         """From the sample's middle."""
