@@ -89,7 +89,9 @@ class QdrantCollection(Collection, InPlace):
         if ours is not None:
             self.space = space = ours.space
             self.tuning = self.searches
-            self.layout = Layout(space.scores, space.codec or "none", None, "float32")
+            kind = ours.entry.quantization
+            index = None if kind in ("binary", "turbo", "none") else kind
+            self.layout = Layout(space.scores, space.codec or "none", None, "float32", index)
 
     def carries(self, fingerprint: str) -> bool:
         return any(ours.entry.fingerprint == fingerprint for ours in self.setup.written)
@@ -100,13 +102,13 @@ class QdrantCollection(Collection, InPlace):
         tuning = self.ours and self.ours.entry.model_dump(include={"candidates", "k"})
         return {"placement": placement, "tuning": tuning}
 
-    def extend(self, space: Space) -> Collection:
+    def extend(self, space: Space, index: str | None = None) -> Collection:
         schema.check_fits(space, self.params)
         name, api, run = self.identity, self.api, run_blocking
         setup = run(Context(self.api).setup(name))
         ours = next((each for each in setup.written if each.space == space), None)
         if ours is None:
-            ours = AddedVector(self.entry_for(space), space, self.user_vector)
+            ours = AddedVector(self.entry_for(space, index), space, self.user_vector)
             active = setup.active.entry if setup.active else None
             companion = Companion(api, name)
             run(companion.create(self.config.params.replication_factor))
@@ -117,8 +119,10 @@ class QdrantCollection(Collection, InPlace):
         run(added_vector.add_vector(api, name, ours))
         return InPlaceView(self, space.fingerprint)
 
-    def entry_for(self, space: Space) -> Entry:
-        """With the quantization that measures best on these vectors."""
+    def entry_for(self, space: Space, index: Any) -> Entry:
+        """With the quantization that `index` names, or that measures best on these vectors."""
+        if index is not None:
+            return Entry.of(space, index)
         chosen = chosen_for(self.api, self.identity, self.user_vector, space, self.max_batch)
         return Entry.of(space, run_blocking(chosen))
 

@@ -140,7 +140,9 @@ class QdrantStore(Store):
         own, params, user_vector = _own(source), costs.params_of(source), source.vector or ""
         schema.check_fits(space, params)
         if not self._is_collection(name):
-            ours = AddedVector(own.entry_for(space) if own else Entry.of(space), space, user_vector)
+            kind: Any = layout.index
+            entry = own.entry_for(space, kind) if own else Entry.of(space, kind or "binary")
+            ours = AddedVector(entry, space, user_vector)
             wanted = {
                 "vectors_config": {user_vector: params.model_copy(update=schema.to_disk(params))}
             }

@@ -112,6 +112,7 @@ class Setup:
     most_scanned: int = 0
     """Qdrant scores this many points that match a filter one by one. Past it, it walks a graph."""
     may_have_strays: bool = True
+    info: models.CollectionInfo | None = None
 
     @property
     def space(self) -> Space | None:
@@ -151,13 +152,14 @@ class Context:
 
     api: Api
     monitor: "DriftMonitor | None" = None
-    unwrapped_writers: bool = True
+    unwrapped_writers: bool | None = None
     refresh: float = REFRESH_SECONDS
     sole_user: bool = False
     """Whether no other process can have the collection open, as with an edge shard."""
     wrote_strays: set[str] = field(default_factory=set)
     next_freeze_attempt: dict[str, int] = field(default_factory=dict)
     watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
+    lookouts: dict[Hashable, Any] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
     _fences: dict[str, fence.Sighting] = field(default_factory=dict)
     _spaces: WeakValueDictionary[str, Space] = field(default_factory=WeakValueDictionary)
@@ -242,7 +244,7 @@ class Context:
         active, limits = written[0] if record.active else None, schema.limits_of(info.config)
         may_have_strays = True
         # Even wrapped writers leave our vector out where it cannot stand for a point.
-        if active and not (self.unwrapped_writers or limits.require_tenant_filter):
+        if active and self.unwrapped_writers is False and not limits.require_tenant_filter:
             may_have_strays = active.entry.scores == "original" and (
                 await has_strays(self.api, name, active)
             )
@@ -255,4 +257,5 @@ class Context:
             limits,
             schema.most_scanned(info.config, record.vector),
             may_have_strays,
+            info,
         )

@@ -3,14 +3,14 @@
 import functools
 import uuid
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, get_args
 
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.stored import added_vector, schema
 from meanbit.adapters.qdrant.stored.companion import SUFFIX, Companion
-from meanbit.adapters.qdrant.stored.record import KEY, Entry, Record, fingerprint_in
+from meanbit.adapters.qdrant.stored.record import KEY, Entry, Quantization, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context
 from meanbit.core.checks import check_choice
 from meanbit.core.errors import InputError
@@ -125,7 +125,9 @@ async def _planned(
         return settings, None, None
     if not isinstance(space, Space | PendingSpace):
         raise InputError(f"space must be a Space or a PendingSpace, got {type(space).__name__}")
-    check_choice("quantization", quantization, ("binary", "turbo"))
+    check_choice(
+        "quantization", quantization, tuple(q for q in get_args(Quantization) if q != "none")
+    )
     vectors = schema.dense_vectors(settings.get("vectors_config"))
     user_vector = schema.choose_vector(vectors, wanted)
     space = schema.suited(space, vectors[user_vector])
@@ -136,7 +138,7 @@ async def _planned(
         record = Record(vector=user_vector, pending=space.to_json(), stream=uuid.uuid4().hex)
         return settings, record, None
     await schema.require_version(
-        api, schema.TURBO if quantization == "turbo" else schema.NEW_COLLECTION
+        api, schema.TURBO if quantization != "binary" else schema.NEW_COLLECTION
     )
     params: models.VectorParams = vectors[user_vector]
     if params.on_disk is None and params.memory is None:
