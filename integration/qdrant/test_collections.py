@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from meanbit.adapters.qdrant.flow import run
 from qdrant_client import AsyncQdrantClient, QdrantClient
 from qdrant_client import models as m
 
@@ -13,7 +14,6 @@ from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
 from meanbit import InputError, SpaceError
 from meanbit.adapters.qdrant import downgrade, rebuild, repair, wrap
-from meanbit.adapters.qdrant.flow import run
 from meanbit.adapters.qdrant.stored import companion
 from meanbit.adapters.qdrant.wrapper import methods
 from meanbit.migrate import cutover, migrate, rollback, status, verify

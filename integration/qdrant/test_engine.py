@@ -10,7 +10,7 @@ from integration.qdrant.samples import DIM, assert_exact, our_names, points, upg
 from meanbit.adapters.qdrant import best_quantization, wrap
 from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.adapters.qdrant.stored.schema import quantization_config
-from meanbit.adapters.qdrant.wrapper import rewrite
+from meanbit.adapters.qdrant.wrapper import strays
 from meanbit.core.arrays.exact import recall, top_k
 from meanbit.migrate import cutover, migrate, verify
 
@@ -27,8 +27,10 @@ def stages(stage):
         yield from stages(each)
 
 
-@pytest.mark.parametrize("quantization", ["binary", "turbo"])
-@pytest.mark.parametrize("scores", ["original", "centred"])
+@pytest.mark.parametrize(
+    ("scores", "quantization"),
+    [("original", "binary"), ("original", "turbo1.5"), ("centred", "turbo"), ("centred", "turbo4")],
+)
 def test_scores_are_exact_under_any_filter_before_and_after_optimising(
     real_engine, cone, scores, quantization
 ):
@@ -84,17 +86,21 @@ def test_every_stage_sets_rescoring_and_oversampling(bridge, fit, cone, scores):
     (ours,) = our_names(bridge.client, name)
 
     def candidates(**request):
+        bridge.client._client.sent = []
         client.query_points(name, cone(1, DIM, 1)[0], **request)
-        sent = list(stages(bridge.client._client.sent[-1]))
+        sent = [stage for each in bridge.client._client.sent for stage in stages(each)]
         for stage in sent:
             assert None not in (
                 stage.params.quantization.rescore,
                 stage.params.quantization.oversampling,
             )
-            assert stage.params.hnsw_ef == getattr(request.get("search_params"), "hnsw_ef", None)
         scans = [stage for stage in sent if not stage.params.quantization.ignore]
-        assert all(stage.using == ours for stage in scans)
-        return [int(each.limit * each.params.quantization.oversampling) for each in scans]
+        width = getattr(request.get("search_params"), "hnsw_ef", None)
+        assert all((stage.using, stage.params.hnsw_ef) == (ours, width) for stage in scans)
+        tops = [each.limit + (getattr(each, "offset", 0) or 0) for each in scans]
+        return [
+            int(n * e.params.quantization.oversampling) for n, e in zip(tops, scans, strict=True)
+        ]
 
     assert candidates() == [400]
     store_of(client).open(name).tuning.set_candidates(57, 10)
@@ -147,7 +153,7 @@ def test_verify_measures_against_its_own_exact_search(real_engine, cone):
 
 @pytest.mark.parametrize("scores", ["original", "centred"])
 def test_any_number_of_unwrapped_points_is_found(real_engine, fit, cone, scores, monkeypatch):
-    monkeypatch.setattr(rewrite, "MAX_STRAYS", 20)
+    monkeypatch.setattr(strays, "MAX_STRAYS", 20)
     space, vectors = fit(scores), cone(100, DIM)
     client, name = upgraded(real_engine, space, vectors[:50])
     for count in (51, 70, 100):

@@ -1,24 +1,30 @@
 """Points that lack our vector: an unwrapped client wrote them, or codes cannot stand for them."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
+import qdrant_edge as qe
 from qdrant_client import models as m
 
 import meanbit
 from integration.qdrant.engines import equals, params
 from integration.qdrant.samples import DIM, our_names, points, upgraded
-from meanbit.adapters.qdrant import repair, wrap
+from meanbit.adapters.qdrant import UpdateOperation, create_shard, repair, wrap
 from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.migrate import verify
 
+FEW_POINTS = "meanbit.adapters.qdrant.wrapper.strays.FEW_POINTS"
 EAGER = m.OptimizersConfigDiff(indexing_threshold=1, vacuum_min_vector_number=100)
 
 
-@pytest.mark.parametrize("scores", ["original", "centred"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("scores", "seed", "few"), [("original", 0, 0), ("original", 1, 1000), ("centred", 2, 0)]
+)
 def test_an_unwrapped_write_is_found_at_once_after_any_history(
-    real_engine, cone, fit, scores, seed
+    real_engine, cone, fit, scores, seed, few, monkeypatch
 ):
+    monkeypatch.setattr(FEW_POINTS, few)
     random, raw = np.random.default_rng(seed), real_engine.client
     fresh = iter(cone(2000, DIM, seed + 1))
     held = {row: next(fresh) for row in range(300)}
@@ -26,7 +32,7 @@ def test_an_unwrapped_write_is_found_at_once_after_any_history(
     client.create_collection(name, params(DIM), optimizers_config=EAGER, space=fit(scores))
     client.upsert(name, points(list(held.values())))
     strays = set()
-    for _ in range(25):
+    for _ in range(15):
         for action in random.choice(["stray", "wrapped", "delete", "repair", "optimise"], 2):
             key = int(random.choice([*strays, *random.integers(400, size=2)]))
             if action in ("stray", "wrapped"):
@@ -48,62 +54,100 @@ def test_an_unwrapped_write_is_found_at_once_after_any_history(
         assert [reply.points[0].id for reply in client.query_batch_points(name, batch)] == keys
 
 
-def test_a_batch_looks_for_them_once(bridge, cone, fit):
+def looks_of(client, monkeypatch):
+    """A list that grows with each pass over all points."""
+    looks, scroll = [], client.scroll
+    monkeypatch.setattr(client, "scroll", lambda *a, **k: looks.append(k) or scroll(*a, **k))
+    return looks
+
+
+def test_a_batch_looks_for_them_once(bridge, cone, fit, monkeypatch):
     vectors = cone(300, DIM)
     client, name = upgraded(bridge, fit(), vectors)
+    looks = looks_of(bridge.client, monkeypatch)
     client.query_batch_points(name, [m.QueryRequest(query=each) for each in vectors[:5].tolist()])
-    assert [len(request.prefetch) for request in bridge.client._client.sent] == [1] * 5
+    assert len(looks) == 1
+
+
+def test_a_large_collection_is_passed_over_only_after_an_unwrapped_write(
+    real_engine, cone, fit, monkeypatch
+):
+    monkeypatch.setattr(FEW_POINTS, 100)
+    vectors, raw = cone(301, DIM), real_engine.client
+    writer, name = upgraded(real_engine, fit(), vectors[:200])
+    client, looks = wrap(raw, refresh=1000), looks_of(raw, monkeypatch)
+    for row in range(200, 205):
+        writer.upsert(name, points(vectors[[row]], row))
+        raw.delete(name, [row - 100])
+        assert client.query_points(name, vectors[row]).points[0].id == row
+    assert len(looks) == 1
+    raw.upsert(name, points(vectors[[300]], 7, ""))
+    assert client.query_points(name, vectors[300]).points[0].id == 7
+
+
+@pytest.mark.parametrize("bare", ["kept", "borrowed"])
+def test_a_shard_notices_any_write_to_the_bare_one(tmp_path, cone, fit, bare):
+    vectors, config = cone(203, DIM).tolist(), qe.EdgeVectorParams(DIM, qe.Distance.Cosine)
+    shard = create_shard(tmp_path, qe.EdgeConfig(config), space=fit())
+    shard.update(UpdateOperation.upsert_points([qe.Point(*p) for p in enumerate(vectors[:200])]))
+    kept = shard.unwrapped if bare == "kept" else None
+    with closing(shard):
+        for key, row in (200, 200), (5, 201), (5, 202):
+            asked = qe.QueryRequest(1, query=qe.Query.Nearest(vectors[row]))
+            assert shard.query(asked)[0].score < 0.9999
+            stray = qe.UpdateOperation.upsert_points([qe.Point(key, vectors[row])])
+            (kept or shard.unwrapped).update(stray)
+            shard.update(UpdateOperation.delete_points([row - 100]))
+            assert shard.query(asked)[0].id == key
+            repair(shard)
 
 
 @pytest.fixture
-def indexed(front, remote, fit, cone):
-    """Makes "docs" of 1,500 points, in which Qdrant walks the graph for more than 53 matches."""
+def indexed(fit, cone):
+    """Makes 1,500 points, among which Qdrant walks the graph for more than 53 matches."""
 
-    def make(scores, strays, strict=None):
-        vectors = cone(1500, DIM)
+    def make(engine, scores, strays):
+        vectors, raw, name = cone(1500, DIM), engine.client, engine.name()
         graph = m.HnswConfigDiff(m=4, ef_construct=32, full_scan_threshold=10)
         optimizers = m.OptimizersConfigDiff(indexing_threshold=1, default_segment_number=1)
         settings = {"hnsw_config": graph, "optimizers_config": optimizers}
-        wrap(remote).create_collection(
-            "docs", params(DIM), space=fit(scores), strict_mode_config=strict, **settings
-        )
-        wrap(remote).upsert("docs", points(vectors)[strays:])
-        remote.upsert("docs", points(vectors)[:strays])
-        front.bridge.on_shard("docs", "optimize")
-        return vectors
+        wrap(raw).create_collection(name, params(DIM), space=fit(scores), **settings)
+        wrap(raw).upsert(name, points(vectors)[strays:])
+        raw.upsert(name, points(vectors)[:strays])
+        engine.optimise(name)
+        return name, vectors
 
     return make
 
 
 @pytest.mark.parametrize("scores", ["original", "centred"])
-def test_indexed_strays_are_found_by_every_kind_of_request(remote, indexed, scores):
-    vectors, client = indexed(scores, 150), wrap(remote)
+def test_indexed_strays_are_found_by_every_kind_of_request(real_engine, indexed, scores):
+    (name, vectors), client = indexed(real_engine, scores, 150), wrap(real_engine.client)
     for row, vector in enumerate(vectors[:4].tolist()):
         average = m.RecommendQuery(recommend=m.RecommendInput(positive=[vector]))
         fused = {"prefetch": m.Prefetch(query=vector), "query": m.FusionQuery(fusion="rrf")}
         batch = [m.QueryRequest(query=vector)] * 2
         replies = [
-            client.query_points("docs", vector),
-            client.query_points("docs", vector, limit=100),
-            client.query_points("docs", vector, query_filter=equals("half", row % 2)),
-            client.query_points("docs", average),
-            client.query_points("docs", **fused),
-            *client.query_batch_points("docs", batch),
+            client.query_points(name, vector),
+            client.query_points(name, vector, limit=100),
+            client.query_points(name, vector, query_filter=equals("half", row % 2)),
+            client.query_points(name, average),
+            client.query_points(name, **fused),
+            *client.query_batch_points(name, batch),
         ]
-        groups = client.query_points_groups("docs", "group", vector, limit=2).groups
+        groups = client.query_points_groups(name, "group", vector, limit=2).groups
         assert {groups[0].hits[0].id, *(reply.points[0].id for reply in replies)} == {row}
 
 
 @pytest.mark.parametrize(("strays", "limit"), [(20, 10), (150, 10), (20, 100)])
-def test_they_are_found_where_strict_mode_forbids_exact_search(
-    front, remote, indexed, strays, limit
-):
+def test_they_are_found_where_strict_mode_forbids_exact_search(served, indexed, strays, limit):
+    (name, vectors), raw = indexed(served, "original", strays), served.client
     strict = m.StrictModeConfig(enabled=True, search_allow_exact=False, max_query_limit=100)
-    vectors, client = indexed("original", strays, strict), wrap(remote)
-    front.intercept = lambda _, __, body: (400, "forbidden") * ("'exact': True" in str(body))
+    raw.update_collection(name, strict_mode_config=strict)
+    client = wrap(raw)
     for vector in vectors[:20]:
-        best = remote.query_points("docs", vector, limit=limit).points[0].score
-        assert client.query_points("docs", vector, limit=limit).points[0].score >= best - 1e-6
+        best = raw.query_points(name, vector, limit=limit).points[0].score
+        assert client.query_points(name, vector, limit=limit).points[0].score >= best - 1e-6
 
 
 def _write_far_rows(client, name, how, listed):

@@ -14,6 +14,8 @@ from qdrant_client import AsyncQdrantClient, QdrantClient
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant.api import Api, BlockingClient, is_shard
 from meanbit.adapters.qdrant.migration.quantization import best_quantization
+from meanbit.adapters.qdrant.stored import added_vector
+from meanbit.adapters.qdrant.stored.export import as_arrays
 from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, Context
 from meanbit.adapters.qdrant.wrapper import recovery
 from meanbit.adapters.qdrant.wrapper.client import WrappedAsyncClient, WrappedClient, unwrap
@@ -35,8 +37,11 @@ __all__ = [
     "best_quantization",
     "create_shard",
     "downgrade",
+    "drop_original_graph",
+    "export_transform",
     "rebuild",
     "repair",
+    "restore_original_graph",
     "wrap",
 ]
 
@@ -61,14 +66,15 @@ def wrap(  # type: ignore[misc]
     path: StrPath | None = None,
     *,
     monitor: "DriftMonitor | None" = None,
-    unwrapped_writers: bool = True,
+    unwrapped_writers: bool | None = None,
     refresh: float = REFRESH_SECONDS,
 ) -> Any:
     """The same methods, with every write and search in its collection's Space.
 
     path: an edge shard's folder, which the shard itself does not tell.
     monitor: sees the vectors written and the scores returned.
-    unwrapped_writers: False skips the look, in each search, for points that lack our vector.
+    unwrapped_writers: whether each search first checks for points that lack our vector. False
+        checks once in `refresh` seconds. By default it does until `drop_original_graph`.
     refresh: the seconds after which a cut-over or tuning made elsewhere is noticed.
     """
     if not refresh >= 0:
@@ -123,6 +129,37 @@ def downgrade(client: Any, collection_name: str | None = None, *, on_disk: bool 
     """
     with _opened(client, collection_name) as (api, name):
         run_blocking(recovery.downgrade(api, name, on_disk=on_disk))
+    _optimise(client)
+
+
+def drop_original_graph(client: Any, collection_name: str | None = None) -> None:
+    """Finish a migration: mend every point, and keep only the graph of our vector.
+
+    A search of the original vector, as by an unwrapped client, then reads all of it.
+    """
+    with _opened(client, collection_name) as (api, name):
+        run_blocking(recovery.drop_original_graph(Context(api), name))
+    _optimise(client)
+
+
+def restore_original_graph(client: Any, collection_name: str | None = None) -> None:
+    """Undo `drop_original_graph`. A rollback or `downgrade` does so too."""
+    with _opened(client, collection_name) as (api, name):
+        run_blocking(added_vector.restore_graph(api, name))
+    _optimise(client)
+
+
+def export_transform(client: Any, collection_name: str | None = None) -> dict[str, Any]:
+    """What a client in another language needs to write and search, as JSON values."""
+    with _opened(client, collection_name) as (api, name):
+        return as_arrays(run_blocking(Context(api).setup(name)))
+
+
+def _optimise(client: Any) -> None:
+    """A server rebuilds its segments in the background, and a shard only when told to."""
+    if is_shard(client):
+        client.optimize()
+        client.flush()
 
 
 @contextlib.contextmanager
@@ -138,4 +175,5 @@ def _opened(client: Any, name: str | None) -> Iterator[tuple[Api, str]]:
             raw = stack.enter_context(contextlib.closing(BlockingClient(raw)))
         if context is not None:
             stack.callback(context.forget)
+            stack.callback(context.lookouts.clear)
         yield Api(raw), name

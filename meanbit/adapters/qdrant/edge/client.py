@@ -12,8 +12,9 @@ from qdrant_client.http.models import QueryResponse
 
 from meanbit.adapters.qdrant.edge import as_edge
 from meanbit.adapters.qdrant.edge.as_edge import from_edge, to_edge, vectors_from_edge
-from meanbit.adapters.qdrant.edge.folder import ShardFolder, edge_config
+from meanbit.adapters.qdrant.edge.folder import ShardFolder, edge_config, merged_graph
 from meanbit.adapters.qdrant.stored.companion import SUFFIX
+from meanbit.adapters.qdrant.stored.record import fingerprint_in
 from meanbit.adapters.qdrant.stored.schema import EDGE_TITLE, dense_vectors
 
 _SHARD_SETTINGS = (
@@ -110,9 +111,13 @@ class EdgeClient:
             if changes.get("quantization_config") == models.Disabled.DISABLED:
                 del changes["quantization_config"]  # A shard has no way to say so.
             if vectors_config or changes:
-                vectors = dense_vectors(folder.config().params.vectors)
+                config = folder.config()
+                vectors = dense_vectors(config.params.vectors)
                 for name, change in (vectors_config or {}).items():
                     fields = {key: new for key, new in vars(change).items() if new is not None}
+                    if change.hnsw_config:
+                        graphs = config.hnsw_config, vectors[name].hnsw_config, change.hnsw_config
+                        fields["hnsw_config"] = merged_graph(*graphs)
                     vectors[name] = vectors[name].model_copy(update=fields)
                 folder.reconfigure(vectors_config=vectors, **changes)
             if metadata:
@@ -162,11 +167,15 @@ class EdgeClient:
                 owner.write_text(point.id, point.payload, replace=update_mode is None)
             return _DONE
         convert = as_edge.vectors_to_edge
-        listed = [qe.Point(point.id, convert(point.vector), point.payload) for point in points]
-        upsert = qe.UpdateOperation.upsert_points
-        return self._update(
-            collection_name, upsert(listed, to_edge(update_filter), to_edge(update_mode))
+        listed, encoded = [], True
+        for point in points:
+            listed.append(qe.Point(point.id, convert(point.vector), point.payload))
+            encoded = encoded and _has_ours(point.vector)
+        operation = qe.UpdateOperation.upsert_points(
+            listed, to_edge(update_filter), to_edge(update_mode)
         )
+        with self.folder(collection_name).revising(not encoded):
+            return self._update(collection_name, operation)
 
     def upload_points(self, collection_name: str, **arguments: Any) -> None:
         self.upsert(collection_name, **arguments)
@@ -174,9 +183,11 @@ class EdgeClient:
     def update_vectors(
         self, collection_name: str, points: Iterable[Any], update_filter: Any = None, **_: Any
     ) -> models.UpdateResult:
+        points = list(points)
         listed = [qe.PointVectors(p.id, as_edge.vectors_to_edge(p.vector)) for p in points]
         operation = qe.UpdateOperation.update_vectors(listed, to_edge(update_filter))
-        return self._update(collection_name, operation)
+        with self.folder(collection_name).revising(not all(_has_ours(p.vector) for p in points)):
+            return self._update(collection_name, operation)
 
     def delete_vectors(
         self, collection_name: str, vectors: Sequence[str], points: Any, **_: Any
@@ -185,7 +196,8 @@ class EdgeClient:
             operation = qe.UpdateOperation.delete_vectors(points, list(vectors))
         else:
             operation = qe.UpdateOperation.delete_vectors_by_filter(to_edge(points), list(vectors))
-        return self._update(collection_name, operation)
+        with self.folder(collection_name).revising():
+            return self._update(collection_name, operation)
 
     def delete(self, collection_name: str, points_selector: Any, **_: Any) -> models.UpdateResult:
         if owner := self._owner(collection_name):
@@ -197,6 +209,8 @@ class EdgeClient:
     # Reading
 
     def count(self, collection_name: str, count_filter: Any = None, **_: Any) -> models.CountResult:
+        if count_filter is None:
+            return models.CountResult(count=self.on_shard(collection_name, "info").points_count)
         request = qe.CountRequest(exact=True, filter=to_edge(count_filter))
         return models.CountResult(count=self.on_shard(collection_name, "count", request))
 
@@ -252,13 +266,18 @@ class EdgeClient:
         return self.folder(name.removesuffix(SUFFIX)) if name.endswith(SUFFIX) else None
 
     def _update(self, name: str, operation: qe.UpdateOperation) -> models.UpdateResult:
-        self.on_shard(name, "update", operation)
+        self.folder(name).update(operation)
         return _DONE
 
     def _change_schema(self, name: str, operation: qe.UpdateOperation) -> models.UpdateResult:
-        self._update(name, operation)
+        with self.folder(name).revising():
+            self._update(name, operation)
         self.on_shard(name, "flush")
         return _DONE
+
+
+def _has_ours(vectors: Any) -> bool:
+    return isinstance(vectors, dict) and any(map(fingerprint_in, vectors))
 
 
 def as_record(record: qe.Record) -> models.Record:

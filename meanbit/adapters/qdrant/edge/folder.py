@@ -1,8 +1,11 @@
 """One edge shard's folder: the shard, its settings, and the files that meanbit keeps inside it."""
 
+import contextlib
 import json
 import shutil
+import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +29,10 @@ class ShardFolder:
         self.texts = path / "meanbit" / "companion"
         self.lock = threading.RLock()
         """Held while the shard is used, since a change of settings replaces it."""
-        self._shard = shard
+        self._shard, self._unshared = shard, object()
+        self._revision, self._manifest = 0, None
+        self._lent = shard is not None
+        """Whether others may have written to the bare shard since `revision` last looked."""
         self._metadata = path / "meanbit" / "metadata.json"
         self._unfinished = path / "meanbit" / "creating"
 
@@ -56,6 +62,37 @@ class ShardFolder:
                     "wrapped shard instead of its address"
                 ) from error
         return self._shard
+
+    def lend(self) -> qe.EdgeShard:
+        with self.lock:
+            if not self._lent:
+                self._lent, self._manifest = True, self.shard.snapshot_manifest()
+            return self.shard
+
+    def revision(self) -> int:
+        """A number that rises whenever a point may have lost our vector, or come without it."""
+        with self.lock:
+            if self._lent:
+                # If nobody else holds the shard any longer, nobody else can write to it.
+                self._lent = sys.getrefcount(self._shard) > sys.getrefcount(self._unshared)
+                manifest = self.shard.snapshot_manifest()
+                self._revision += manifest != self._manifest
+                self._manifest = manifest
+            return self._revision
+
+    def update(self, operation: qe.UpdateOperation) -> None:
+        """It raises no revision. Where one is due, do it within `revising`."""
+        with self.lock:
+            self.revision()
+            self.shard.update(operation)
+            if self._lent:
+                self._manifest = self.shard.snapshot_manifest()
+
+    @contextlib.contextmanager
+    def revising(self, due: bool = True) -> Iterator[None]:
+        with self.lock:
+            self._revision += due
+            yield
 
     def close(self) -> None:
         with self.lock:
@@ -159,8 +196,8 @@ def edge_config(**settings: Any) -> qe.EdgeConfig:
     graph = settings.get("hnsw_config")
     for name, params in dense.items():
         if params.hnsw_config and graph:
-            merged = graph.model_dump() | params.hnsw_config.model_dump(exclude_none=True)
-            dense[name] = params.model_copy(update={"hnsw_config": models.HnswConfigDiff(**merged)})
+            merged = merged_graph(graph, params.hnsw_config)
+            dense[name] = params.model_copy(update={"hnsw_config": merged})
     payload, tracker = settings.get("payload"), settings.get("id_tracker")
     return qe.EdgeConfig(
         vectors={name: to_edge(params) for name, params in dense.items()},
@@ -172,6 +209,12 @@ def edge_config(**settings: Any) -> qe.EdgeConfig:
         payload_memory=to_edge(payload and payload.memory),
         id_tracker_memory=to_edge(tracker and tracker.memory),
     )
+
+
+def merged_graph(*layers: Any) -> models.HnswConfigDiff:
+    """A shard's vector inherits nothing once it has graph settings of its own."""
+    given = (layer.model_dump(exclude_none=True) for layer in layers if layer)
+    return models.HnswConfigDiff(**{key: value for each in given for key, value in each.items()})
 
 
 def _placement(memory: str | None) -> dict[str, str] | None:

@@ -13,7 +13,8 @@ from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.edge.as_edge import from_edge, to_edge
 from meanbit.adapters.qdrant.edge.as_models import stage_of
-from meanbit.adapters.qdrant.edge.client import EdgeClient, as_hit
+from meanbit.adapters.qdrant.edge.client import EdgeClient
+from meanbit.adapters.qdrant.edge.folder import ShardFolder
 from meanbit.adapters.qdrant.stored import schema
 from meanbit.adapters.qdrant.stored.record import fingerprint_in
 from meanbit.adapters.qdrant.stored.state import Context, Setup
@@ -49,6 +50,23 @@ class _Builder:
 UpdateOperation = _Builder()
 
 
+class Hit:
+    """A `qdrant_edge.ScoredPoint`, which cannot be changed or made, with another score."""
+
+    def __init__(self, hit: qe.ScoredPoint, score: float) -> None:
+        self._hit, self.id, self.score = hit, hit.id, score
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return qe.ScoredPoint
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_hit"), name)
+
+    def __repr__(self) -> str:
+        return f"ScoredPoint(id={self.id!r}, score={self.score}, payload={self.payload!r})"
+
+
 class _ShardClient(EdgeClient):
     def create_collection(self, collection_name: str, **settings: Any) -> bool:
         """The user's own settings go to the shard untranslated, with only their vectors changed."""
@@ -61,12 +79,13 @@ class _ShardClient(EdgeClient):
         return True
 
     def query_points(self, collection_name: str, **arguments: Any) -> QueryResponse:
-        """Replies hold the shard's own hits, unless they are to be changed."""
+        """Replies hold the shard's own hits, unless our vector scored them."""
         arguments["filter"] = arguments.pop("query_filter")
         arguments["params"] = arguments.pop("search_params")
-        convert = arguments.pop("convert")
-        hits = self.query(collection_name, arguments)
-        return _RESPONSE.model_copy(update={"points": list(map(as_hit, hits)) if convert else hits})
+        hits: list[Any] = self.query(collection_name, arguments)
+        if fingerprint_in(arguments["using"] or "") or _is_our_formula(arguments["query"]):
+            hits = [Hit(hit, hit.score) for hit in hits]
+        return _RESPONSE.model_copy(update={"points": hits})
 
 
 class WrappedShard:
@@ -84,7 +103,7 @@ class WrappedShard:
     @property
     def unwrapped(self) -> qe.EdgeShard:
         """The shard. A change to its vectors' settings closes it and loads another."""
-        return self._engine.folder(self._name).shard
+        return self._folder.lend()
 
     @property
     def space(self) -> Space | None:
@@ -99,7 +118,8 @@ class WrappedShard:
         self._engine.close()
 
     def update_from_snapshot(self, snapshot_path: str, tmp_dir: str | None = None) -> None:
-        self._engine.on_shard(self._name, "update_from_snapshot", snapshot_path, tmp_dir)
+        with self._folder.revising():
+            self._folder.shard.update_from_snapshot(snapshot_path, tmp_dir)
         self._context.forget()
 
     def update(self, operation: Operation | qe.UpdateOperation) -> None:
@@ -109,7 +129,8 @@ class WrappedShard:
                     "qdrant_edge.UpdateOperation does not show its vectors, so they cannot be "
                     "encoded. Use meanbit.adapters.qdrant.UpdateOperation, which has its methods"
                 )
-            self._engine.on_shard(self._name, "update", operation)
+            with self._folder.revising():
+                self._folder.update(operation)
             return
         kind, given = operation.kind, operation.arguments
         if kind == "upsert_points":
@@ -130,7 +151,8 @@ class WrappedShard:
         elif kind == "delete_vector_name":
             self._run(admin.delete_vector_name, **given)
         else:
-            self._engine.on_shard(self._name, "update", getattr(qe.UpdateOperation, kind)(**given))
+            made = getattr(qe.UpdateOperation, kind)(**given)
+            self._folder.update(made)
 
     def query(self, query: qe.QueryRequest) -> list[Any]:
         return self._query(query, query.prefetches)
@@ -153,11 +175,6 @@ class WrappedShard:
 
     def _query(self, request: Any, prefetches: list[qe.Prefetch]) -> list[Any]:
         stage = stage_of(request, prefetches)
-        space = self.space
-        centred = space is not None and space.scores == "centred"
-        # Cosines become distances, and MMR returns the vector that it used, asked for or not.
-        euclid = space is not None and space.metric == "euclid"
-        changed = euclid or getattr(stage["query"], "mmr", None) is not None
         reply = self._run(
             reads.query_points,
             query_filter=stage.pop("filter"),
@@ -165,7 +182,6 @@ class WrappedShard:
             offset=request.offset,
             with_vector=self._visible(request.with_vector),
             with_payload=request.with_payload,
-            convert=centred and changed,
             **stage,
         )
         hits: list[Any] = reply.points
@@ -174,9 +190,13 @@ class WrappedShard:
     def _visible(self, with_vector: Any) -> Any:
         """The shard's replies cannot be changed, so our vector is never asked for."""
         if with_vector is True:
-            params = self._engine.folder(self._name).config().params
+            params = self._folder.config().params
             with_vector = [*schema.dense_vectors(params.vectors), *(params.sparse_vectors or ())]
         return with_vector and [name for name in with_vector if not fingerprint_in(name)]
+
+    @property
+    def _folder(self) -> ShardFolder:
+        return self._engine.folder(self._name)
 
     def _setup(self) -> Setup:
         return run_blocking(self._context.setup(self._name))
@@ -196,6 +216,10 @@ def wrap_shard(shard: Any, path: StrPath | None, **options: Any) -> WrappedShard
         raise InputError(f"{path} is not an edge shard. Give the folder that it was loaded from")
     wrapped._engine.adopt(wrapped._name, shard)
     return wrapped
+
+
+def _is_our_formula(query: Any) -> bool:
+    return isinstance(query, models.FormulaQuery) and not isinstance(query.formula, qe.Formula)
 
 
 def _at(path: StrPath, **options: Any) -> WrappedShard:

@@ -5,6 +5,7 @@ from qdrant_client import models
 from meanbit.adapters.contract import Capabilities, Description, Layout, Option
 from meanbit.adapters.qdrant.migration.collection import QdrantCollection
 from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored.record import BITS
 
 _BITS = {"float32": 32, "float16": 16, "uint8": 8, "turbo4": 4, "turbo8": 8, "turbo16": 16}
 _MANY_ROWS = 50_000
@@ -14,7 +15,7 @@ _BINARY_SETTING = (
 )
 
 
-CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"))
+CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"), indexes=tuple(BITS))
 
 
 def params_of(source: Description) -> models.VectorParams:
@@ -37,7 +38,7 @@ class Costs:
         # The lowest level has twice `m` links of four bytes, before Qdrant compresses them.
         self.graph = 0 if is_local else self.rows * 8 * links
         quantization = params.quantization_config or (config and config.quantization_config)
-        self.native_codes = int(self.rows * source.dim * _code_bits(quantization) / 8)
+        self.native_codes = int(self.rows * source.dim * schema.code_bits(quantization) / 8)
 
     def signs(self, width: int) -> int:
         return self.rows * 16 * -(-width // 128)
@@ -125,16 +126,3 @@ def options(source: Description, is_local: bool) -> list[Option]:
         *(costs.native(graded=graded) for graded in native),
         *(costs.upgraded(each.completed(CAPABILITIES), in_place=False) for each in layouts),
     ]
-
-
-def _code_bits(config: object) -> float:
-    """Bits for each dimension under a native quantization."""
-    if isinstance(config, models.ScalarQuantization):
-        return 8
-    if isinstance(config, models.ProductQuantization):
-        return 32 / int(config.product.compression.value[1:])
-    if isinstance(config, models.BinaryQuantization):
-        return {"two_bits": 2, "one_and_half_bits": 1.5}.get(config.binary.encoding or "", 1)
-    if isinstance(config, models.TurboQuantization):
-        return float((config.turbo.bits or "bits4")[4:].replace("_", "."))
-    return 0

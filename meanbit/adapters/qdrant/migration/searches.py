@@ -12,7 +12,8 @@ from meanbit.adapters.qdrant.stored.record import MAX_CANDIDATES, Entry, Record
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup, record_of
 from meanbit.adapters.qdrant.wrapper import guard
 from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
-from meanbit.adapters.qdrant.wrapper.rewrite import rewrite_batch
+from meanbit.adapters.qdrant.wrapper.rewrite import rewritten
+from meanbit.adapters.qdrant.wrapper.strays import Strays
 from meanbit.core.checks import Floats, check_count
 from meanbit.core.errors import SpaceError
 
@@ -39,7 +40,8 @@ class Searches(TunedByCandidates):
             asked = map(nearest, queries[start : start + step].tolist())
             requests = [blank.model_copy(update={"query": each}) for each in asked]
             if ours is not None:
-                requests, _ = run_blocking(rewrite_batch(self.context, self.setup, ours, requests))
+                strays = Strays(self.context, self.setup, ours, searches=len(requests))
+                requests = [run_blocking(rewritten(strays, each))[0] for each in requests]
             replies = client.query_batch_points(name, requests)
             found += [[hit.id for hit in reply.points] for reply in replies]
         return found

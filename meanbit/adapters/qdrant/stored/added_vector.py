@@ -29,7 +29,9 @@ async def create(
 
 async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
     vectors = await vectors_of(api, name)
-    params = schema.our_params(ours.space, ours.entry, vectors[ours.user_vector])
+    params = schema.our_params(
+        ours.space, ours.entry, schema.users_vectors(vectors)[ours.user_vector]
+    )
     if ours.name not in vectors:
         dense = models.DenseVectorConfig(
             size=params.size,
@@ -49,9 +51,33 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
 
 
 async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:
-    for each in await vectors_of(api, name):
-        if fingerprint_in(each) and each not in keep:
-            await api.delete_vector_name(name, vector_name=each)
+    leaving = [e for e in await vectors_of(api, name) if fingerprint_in(e) and e not in keep]
+    if leaving:
+        await schema.require_version(api, schema.REMOVED_VECTOR)
+    if leaving and not keep:
+        await restore_graph(api, name)
+    for each in leaving:
+        await api.delete_vector_name(name, vector_name=each)
+
+
+async def drop_graph(api: Api, name: str, user_vector: str) -> None:
+    change = models.VectorParamsDiff(hnsw_config=models.HnswConfigDiff(**schema.NO_GRAPH))
+    if not schema.is_graphless((await vectors_of(api, name))[user_vector]):
+        await api.update_collection(name, vectors_config={user_vector: change})
+
+
+async def restore_graph(api: Api, name: str) -> None:
+    """A setting cannot be unset, so those that were inherited are now spelt out."""
+    config = (await api.get_collection(name)).config
+    vectors = schema.dense_vectors(config.params.vectors)
+    for each, params in schema.users_vectors(vectors).items():
+        if schema.is_graphless(vectors[each]) and not schema.is_graphless(params):
+            graph = config.hnsw_config.model_dump(include=set(schema.NO_GRAPH), exclude_none=True)
+            if params.hnsw_config:
+                graph |= params.hnsw_config.model_dump(exclude_none=True)
+            restored = models.HnswConfigDiff(**{"payload_m": graph["m"], **graph})
+            change = models.VectorParamsDiff(hnsw_config=restored)
+            await api.update_collection(name, vectors_config={each: change})
 
 
 async def place(

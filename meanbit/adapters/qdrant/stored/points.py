@@ -8,6 +8,7 @@ import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.qdrant import _internals
+from meanbit.adapters.qdrant.stored import schema
 from meanbit.adapters.qdrant.stored.record import fingerprint_in
 from meanbit.adapters.qdrant.stored.state import Context, Setup
 from meanbit.core.checks import Floats
@@ -57,6 +58,11 @@ def stack(rows: Sequence[Any], dim: int) -> Any:
             return rows
         return np.frombuffer(content, np.float32).reshape(-1, dim)
     return rows
+
+
+def briefly(vectors: Floats) -> Any:
+    """Without the digits that float16 drops, which halves their size as JSON."""
+    return np.rint(vectors * np.float64(1e6)) / 1e6
 
 
 def stored_matrix(points: Sequence[Any], name: str, dim: int) -> tuple[Floats, Any]:
@@ -134,6 +140,8 @@ def attach(
             carried.append(matrix)
         for ours in setup.written:
             vectors, wanted = ours.expected(matrix)
+            if not (context.sole_user or schema.needs_float32(ours.space)):
+                vectors = briefly(vectors)
             encoded.append((ours.name, zip(vectors, wanted.tolist(), strict=True)))
             if not wanted.all():
                 context.wrote_strays.add(ours.name)

@@ -4,18 +4,26 @@ import base64
 import re
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 
 from meanbit.core.errors import SpaceError
 from meanbit.core.recall.effort import candidates_for
 from meanbit.core.space.space import Space
 
 KEY = "meanbit"
-VERSION = 1
+VERSION = 2
 UNTUNED_CANDIDATES = 400
 _UNTUNED_FOR_FLOATS = 128
 MAX_CANDIDATES = 100_000
-Quantization: TypeAlias = Literal["binary", "turbo", "none"]
+Quantization: TypeAlias = Literal["binary", "turbo", "turbo1.5", "turbo2", "turbo4", "none"]
+BITS: dict[Quantization, float] = {
+    "binary": 1,
+    "turbo": 1,
+    "turbo1.5": 1.5,
+    "turbo2": 2,
+    "turbo4": 4,
+}
+"""In a code, for each dimension."""
 
 _OUR_NAME = re.compile(r"meanbit-([0-9a-f]{32})")
 
@@ -73,7 +81,7 @@ class Entry(BaseModel):
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     vector: Annotated[str, Field(max_length=200)]
     """The name of the user's vector."""
     active: Entry | None = None
@@ -84,6 +92,11 @@ class Record(BaseModel):
     """A PendingSpace, until it is frozen."""
     stream: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")] | None = None
     """Tells this stream's claim to freeze from that of an earlier collection of the same name."""
+
+    @field_serializer("version")
+    def _least_version(self, _: int) -> int:
+        """Only codes of more than one bit need version 2."""
+        return 2 if any(BITS.get(each.quantization, 1) > 1 for each in self.entries) else 1
 
     @classmethod
     def parse(cls, collection: str, stored: Any) -> Self:

@@ -9,8 +9,7 @@ from pydantic import BaseModel
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.stored import fence
-from meanbit.adapters.qdrant.stored.record import KEY, Entry, fingerprint_in
+from meanbit.adapters.qdrant.stored.record import BITS, KEY, Entry, Quantization, fingerprint_in
 from meanbit.core.checks import Metric
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
@@ -28,6 +27,9 @@ METRICS: dict[models.Distance, Metric] = {
 NEW_COLLECTION = ((1, 17), "collection metadata and insert-only writes")
 ADDED_VECTOR = ((1, 18), "adding a vector to an existing collection")
 TURBO = ((1, 18), "TurboQuant")
+REMOVED_VECTOR = ((1, 19), "removing a vector without the risk of losing points")
+NO_GRAPH: dict[str, Any] = {"m": 0, "payload_m": 0, "ef_construct": 4}
+"""The graph settings of the user's vector, once the migration is finished."""
 
 
 def as_model(kind: type[Model], value: Any) -> Model:
@@ -71,12 +73,26 @@ def dense_vectors(config: Any) -> dict[str, models.VectorParams]:
 
 
 def users_vectors(config: Any) -> dict[str, models.VectorParams]:
-    return {name: each for name, each in dense_vectors(config).items() if not fingerprint_in(name)}
+    """As the user set them up: a graph that we dropped is shown, since our vector has its twin."""
+    vectors = dense_vectors(config)
+    graphs = [each.hnsw_config for name, each in vectors.items() if fingerprint_in(name)]
+    return {
+        name: each.model_copy(update={"hnsw_config": graphs[0]})
+        if graphs and is_graphless(each)
+        else each
+        for name, each in vectors.items()
+        if not fingerprint_in(name)
+    }
+
+
+def is_graphless(params: models.VectorParams) -> bool:
+    graph = params.hnsw_config
+    return graph is not None and all(getattr(graph, key) == NO_GRAPH[key] for key in NO_GRAPH)
 
 
 def users_metadata(config: models.CollectionConfig) -> dict[str, Any]:
     stored = config.metadata or {}
-    return {key: value for key, value in stored.items() if key not in (KEY, fence.KEY)}
+    return {key: each for key, each in stored.items() if not f"{key}-".startswith(f"{KEY}-")}
 
 
 def choose_vector(vectors: Mapping[str, models.VectorParams], wanted: str | None) -> str:
@@ -122,23 +138,28 @@ def check_fits(space: Space | PendingSpace, params: models.VectorParams) -> None
         )
 
 
+def needs_float32(space: Space) -> bool:
+    """A distance near zero is the root of a cosine's rounding error, which float16 would show.
+
+    So would the close scores of rows that a few columns decide.
+    """
+    return space.scores == "centred" and bool(space.metric == "euclid" or space.shortlist_share)
+
+
 def our_params(space: Space, entry: Entry, source: models.VectorParams) -> models.VectorParams:
-    # A distance near zero is the root of a cosine's rounding error, which float16 would show.
-    # So would the close scores of rows that a few columns decide.
-    exacting = space.scores == "centred" and (space.metric == "euclid" or space.shortlist_share)
     return models.VectorParams(
         size=space.width,
         distance=models.Distance.DOT,
-        datatype=models.Datatype.FLOAT32 if exacting else models.Datatype.FLOAT16,
-        hnsw_config=source.hnsw_config,
+        datatype=models.Datatype.FLOAT32 if needs_float32(space) else models.Datatype.FLOAT16,
+        hnsw_config=None if is_graphless(source) else source.hnsw_config,
         quantization_config=quantization_config(entry.quantization),
         on_disk=entry.quantization != "none",
     )
 
 
 def quantization_config(kind: str) -> models.BinaryQuantization | models.TurboQuantization | None:
-    if kind == "turbo":
-        bits = models.TurboQuantBitSize.BITS1
+    if kind.startswith("turbo"):
+        bits = models.TurboQuantBitSize(f"bits{kind[5:].replace('.', '_') or 1}")
         return models.TurboQuantization(
             turbo=models.TurboQuantQuantizationConfig(always_ram=True, bits=bits)
         )
@@ -151,6 +172,24 @@ def quantization_config(kind: str) -> models.BinaryQuantization | models.TurboQu
             )
         )
     return None
+
+
+def kind_of(config: object) -> Quantization | None:
+    same = (kind for kind in BITS if type(quantization_config(kind)) is type(config))
+    return next((kind for kind in same if BITS[kind] == code_bits(config)), None)
+
+
+def code_bits(config: object) -> float:
+    """Bits for each dimension under a native quantization."""
+    if isinstance(config, models.ScalarQuantization):
+        return 8
+    if isinstance(config, models.ProductQuantization):
+        return 32 / int(config.product.compression.value[1:])
+    if isinstance(config, models.BinaryQuantization):
+        return {"two_bits": 2, "one_and_half_bits": 1.5}.get(config.binary.encoding or "", 1)
+    if isinstance(config, models.TurboQuantization):
+        return float((config.turbo.bits or "bits4")[4:].replace("_", "."))
+    return 0
 
 
 def datatype(params: models.VectorParams) -> str:
@@ -183,12 +222,16 @@ def most_scanned(config: models.CollectionConfig, name: str) -> int:
     return kilobytes * 1024 // (4 * params.size) - 1
 
 
+def version_in(info: models.VersionInfo) -> tuple[int, int] | None:
+    found = re.match(r"v?(\d+)\.(\d+)", info.version)
+    return found and (int(found[1]), int(found[2]))
+
+
 async def version_fault(api: Api, need: tuple[tuple[int, int], str]) -> str | None:
     """What to tell the user if the server is too old for this."""
     (major, minor), purpose = need
     info = await api.info()
-    found = re.match(r"v?(\d+)\.(\d+)", info.version)
-    if info.title == EDGE_TITLE or not found or (int(found[1]), int(found[2])) >= (major, minor):
+    if info.title == EDGE_TITLE or (version_in(info) or (major, minor)) >= (major, minor):
         return None
     return (
         f"this server runs Qdrant {info.version}, and meanbit needs {major}.{minor} or later for "

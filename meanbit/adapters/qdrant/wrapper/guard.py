@@ -15,7 +15,8 @@ from meanbit.adapters.qdrant.stored.points import stored_matrix
 from meanbit.adapters.qdrant.stored.record import KEY, MAX_CANDIDATES, Entry
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup, record_of
 from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
-from meanbit.adapters.qdrant.wrapper.rewrite import rewrite_batch
+from meanbit.adapters.qdrant.wrapper.rewrite import rewritten
+from meanbit.adapters.qdrant.wrapper.strays import Strays
 from meanbit.core.checks import Floats
 from meanbit.core.recall import guard
 from meanbit.core.recall.effort import candidates_for
@@ -160,7 +161,6 @@ async def _rows(api: Api, setup: Setup, ours: AddedVector, query: Any, count: in
 
 async def _ask(api: Api, setup: Setup, ours: AddedVector, requests: list[Any]) -> list[Any]:
     """Points without our vector are found at any effort, so they are not looked for."""
-    requests, _ = await rewrite_batch(
-        Context(api), replace(setup, may_have_strays=False), ours, requests
-    )
+    none = Strays(Context(api), setup, ours, asked=True)
+    requests = [(await rewritten(none, each))[0] for each in requests]
     return list(await api.query_batch_points(setup.name, requests=requests))

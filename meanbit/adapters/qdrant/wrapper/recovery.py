@@ -28,6 +28,20 @@ async def repair(context: Context, name: str, *, everything: bool) -> int:
     return mended
 
 
+async def drop_original_graph(context: Context, alias: str) -> None:
+    name = await real_name(context.api, alias)
+    setup = await context.setup(name)
+    if setup.active is None or len(setup.written) > 1:
+        raise InputError(f"{name!r} is not upgraded, or is being migrated. Run cutover first")
+    if not setup.active.ranks and setup.active.space.scores == "original":
+        raise InputError(
+            f"codes cannot rank the points of {name!r}, so its searches need the original "
+            "vector's graph. Refit it first"
+        )
+    await repair(context, name, everything=True)
+    await added_vector.drop_graph(context.api, name, setup.user_vector)
+
+
 async def rebuild(
     api: Api, alias: str, space: Space | None, scores: Scores | None, vector: str | None
 ) -> Space:
@@ -47,12 +61,14 @@ async def rebuild(
     entry = Entry.of(space)
     if entry.name in vectors:
         known = [each for each in entries if each.fingerprint == entry.fingerprint]
-        turbo = isinstance(vectors[entry.name].quantization_config, models.TurboQuantization)
-        entry = Entry.of(space, "turbo" if turbo else "binary").model_copy(
+        kind = schema.kind_of(vectors[entry.name].quantization_config) or "binary"
+        entry = Entry.of(space, kind).model_copy(
             update=known[0].model_dump(include={"candidates", "k"}) if known else {}
         )
     else:
         await schema.require_version(api, schema.ADDED_VECTOR)
+    if any(fingerprint_in(each) and each != entry.name for each in vectors):
+        await schema.require_version(api, schema.REMOVED_VECTOR)
     ours = AddedVector(entry, space, user_vector)
     await Companion(api, name).create(info.config.params.replication_factor)
     await Companion(api, name).save_space(space)
@@ -68,6 +84,8 @@ async def downgrade(api: Api, alias: str, *, on_disk: bool) -> None:
     info = await api.get_collection(name)
     record = next(iter(await _surviving_records(api, name, info)), None)
     vectors = schema.dense_vectors(info.config.params.vectors)
+    if any(map(fingerprint_in, vectors)):
+        await schema.require_version(api, schema.REMOVED_VECTOR)
     if record is not None and record.vector in vectors:
         # Searches leave our vector first, and the record names it until it is gone.
         leaving = Record(vector=record.vector, next=record.active or record.next)

@@ -1,6 +1,5 @@
 """Rewriting a query's tree of stages, so that each search of the user's vector goes by ours."""
 
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +9,8 @@ from qdrant_client import models
 
 from meanbit.adapters.qdrant.stored import fill, points
 from meanbit.adapters.qdrant.stored.schema import all_of, as_list, as_model
-from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup, has_strays
-from meanbit.adapters.qdrant.wrapper import query_inputs
+from meanbit.adapters.qdrant.wrapper import effort, query_inputs
+from meanbit.adapters.qdrant.wrapper.strays import Strays, page_size
 from meanbit.core.arrays.exact import unit
 from meanbit.core.checks import MAX_K, Floats, check_count
 from meanbit.core.errors import InputError
@@ -20,41 +19,29 @@ Stage = dict[str, Any]
 """A request or prefetch, under the field names of `models.Prefetch`."""
 
 MAX_DEPTH = 60
-MAX_STRAYS = 1000
-"""The most points without our vector that one centred search scores itself."""
-# Rounding to float16 can swap close neighbours, so the last stage gets a few to spare.
-_SPARE = 10
-_DEFAULT_LIMIT = 10
-_IGNORE_CODES = models.QuantizationSearchParams(ignore=True, rescore=False, oversampling=1.0)
-_NO_PARAMS = models.SearchParams()
-_BY_FLOATS = models.SearchParams(quantization=_IGNORE_CODES)
-_EXACTLY = models.SearchParams(quantization=_IGNORE_CODES, exact=True)
 _BLANK = models.Prefetch()
 
 
 @dataclass
 class Rewriter:
-    """Rewrites one request to a collection whose `active` vector is `ours`."""
+    """Rewrites one request to the collection of `strays`."""
 
-    context: Context
-    setup: Setup
-    ours: AddedVector
-    consistency: Any = None
+    strays: Strays
     shard_key: Any = None
     group_size: int | None = None
     prefetch_scores: bool = False
-    no_strays: bool = False
-    """Whether this call has already found that every point has our vector."""
     reports_distance: bool = field(default=False, init=False)
     """Whether the reply holds centred cosines, which must be turned into distances."""
     scores_neighbours: bool = field(default=False, init=False)
     """Whether the reply's scores are those of a plain search of the user's vector."""
     _resolved_ids: list[Any] = field(default_factory=list, init=False)
 
-    @property
-    def _looks_for_strays(self) -> bool:
-        wrote = self.ours.name in self.context.wrote_strays
-        return (self.setup.may_have_strays or wrote) and not self.no_strays
+    def __post_init__(self) -> None:
+        self.context, self.setup, self.ours = (
+            self.strays.context,
+            self.strays.setup,
+            self.strays.ours,
+        )
 
     async def request(self, root: Stage) -> Stage:
         """The fields to change."""
@@ -96,9 +83,9 @@ class Rewriter:
 
     async def _original(self, stage: Stage, query: Any, filters: list[Any]) -> Stage:
         """Find candidates by our codes, and leave the ranking to the user's own query."""
-        params = _params(stage)
-        if _skips_codes(params):
-            return {"params": _by_floats(params)}
+        params = effort.as_params(stage.get("params"))
+        if effort.skips_codes(params):
+            return {"params": effort.by_floats(params)}
         if not self.ours.ranks:
             return {}
         given = query_inputs.examples_of(query)
@@ -121,35 +108,31 @@ class Rewriter:
         k = _hits_wanted(stage, query)
         # Only the order matters here, and a unit query is safe in float16.
         prefetch = [self._by_codes(unit(self.ours.space.queries(rows)), k, params, filters)]
-        if self._looks_for_strays and self.setup.limits.search_allow_exact is False:
+        lacking = await self.strays.filter()
+        if lacking and self.setup.limits.search_allow_exact is False:
             ids = [each.id for each in (await self._strays(filters, with_vectors=False))]
-            if len(ids) == self._stray_page():
+            if len(ids) == page_size(self.setup):
                 return {"query": query}
             prefetch += [self._listed(ids, filters)] if ids else []
-        elif self._looks_for_strays:
+        elif lacking:
             nearest = query if _is_plain(query) else _nearest(np.atleast_2d(rows))
             strays = {
                 "query": nearest,
                 "using": self.setup.user_vector,
                 "lookup_from": stage.get("lookup_from"),
-                "filter": self._restated(filters, self.ours.lacking),
-                "params": _exactly(params),
+                "filter": self._restated(filters, lacking),
+                "params": effort.for_listed(self.setup, params),
                 "limit": k,
             }
             prefetch.append(_BLANK.model_copy(update=strays))
         return {"query": query, **self._ranking(prefetch, params)}
 
     def _ranking(self, prefetch: list[models.Prefetch], params: models.SearchParams) -> Stage:
-        """Have a stage score all that these prefetch, or do without them if it cannot.
-
-        Unless told to be exact, Qdrant looks for many listed points by a walk that misses most.
-        """
-        if self.setup.limits.search_allow_exact is not False:
-            return {"prefetch": prefetch, "params": _exactly(params)}
+        """Have a stage score all that these prefetch, or do without them if it cannot."""
         listed = sum(each.limit or 0 for each in prefetch) * (self.group_size or 1)
-        if listed > self.setup.most_scanned:
+        if self.setup.limits.search_allow_exact is False and listed > self.setup.most_scanned:
             return {}
-        return {"prefetch": prefetch, "params": _by_floats(params)}
+        return {"prefetch": prefetch, "params": effort.for_listed(self.setup, params)}
 
     def _listed(self, ids: list[Any], filters: list[Any]) -> models.Prefetch:
         only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
@@ -158,7 +141,7 @@ class Rewriter:
     async def _centred(
         self, stage: Stage, query: Any, filters: list[Any], depth: int, read_by: str
     ) -> Stage:
-        space, params = self.ours.space, _params(stage)
+        space, params = self.ours.space, effort.as_params(stage.get("params"))
         given = query_inputs.examples_of(query)
         vectors = await self._vectors(stage, given)
         if missing := [old for old, new in zip(given, vectors, strict=True) if new is None]:
@@ -183,21 +166,21 @@ class Rewriter:
             "query": query,
             "using": self.ours.name,
             "lookup_from": None,
-            "params": _by_floats(params),
+            "params": effort.by_floats(params),
             "score_threshold": stage.get("score_threshold"),
         }
         if single and space.metric == "euclid":
             changes["score_threshold"] = self._as_cosine(changes["score_threshold"], depth, read_by)
         leaf = not stage.get("prefetch")
         k = _hits_wanted(stage, query)
-        if leaf and single and space.codec and self.ours.ranks and not _skips_codes(params):
+        if leaf and single and space.codec and self.ours.ranks and not effort.skips_codes(params):
             changes |= self._ranking([self._by_codes(asked, k, params, filters)], params)
         elif leaf and space.codec is None and params.hnsw_ef is None and not params.exact:
             width = self.ours.entry.candidates_for(k)
             width = min(width, self.setup.limits.search_max_hnsw_ef or width)
             changes["params"] = changes["params"].model_copy(update={"hnsw_ef": width})
-        if self._looks_for_strays and (strays := (await self._strays(filters))):
-            if leaf and _is_plain(query) and len(strays) < self._stray_page():
+        if await self.strays.filter() and (strays := (await self._strays(filters))):
+            if leaf and _is_plain(query) and len(strays) < page_size(self.setup):
                 return self._with_strays(changes, strays, asked[0], k, filters)
             await self._mend_strays()
         return changes
@@ -214,32 +197,15 @@ class Rewriter:
     def _by_codes(
         self, asked: Floats, k: int, params: models.SearchParams, filters: list[Any]
     ) -> models.Prefetch:
-        """The stage that scans our codes, with rescoring and oversampling always spelt out."""
-        limit, codes = self._budget(k, params.quantization)
+        limit, params = effort.first_of_two(self.setup, self.ours, k, params)
         scan = {
             "query": _nearest(asked),
             "using": self.ours.name,
-            "params": _scan_params(*codes) if params is _NO_PARAMS else _with(params, *codes),
+            "params": params,
             "limit": limit,
             "filter": self._restated(filters),
         }
         return _BLANK.model_copy(update=scan)
-
-    def _budget(self, k: int, given: Any) -> tuple[int, tuple[bool, float]]:
-        """That stage's limit, whether it rescores, and its oversampling."""
-        if given is not None and given.rescore is False:
-            return k, (False, 1.0)
-        candidates, limits = self.ours.entry.candidates_for(k), self.setup.limits
-        if given is not None and given.oversampling is not None:
-            candidates = max(k, round(k * given.oversampling))
-        # After a projection our floats no longer rank as the originals do.
-        rough = self.ours.space.projection is not None and self.ours.entry.scores == "original"
-        most = limits.search_max_oversampling or math.inf
-        limit = candidates if rough else min(candidates, k + _SPARE)
-        limit = max(limit, math.ceil(candidates / most))
-        limit = max(k, min(limit, limits.max_query_limit or limit))
-        # Qdrant rounds the product down.
-        return limit, (True, min(most, (candidates + 0.5) / limit) if candidates > limit else 1.0)
 
     def _restated(self, filters: list[Any], own: Any = None) -> Any:
         """A stage inherits the filters above it, but strict mode looks for a tenant in its own."""
@@ -249,20 +215,14 @@ class Rewriter:
         """A page of the points that lack our vector."""
         strays, _ = await self.context.api.scroll(
             self.setup.name,
-            scroll_filter=all_of(*filters, self.ours.lacking),
-            limit=self._stray_page(),
+            scroll_filter=all_of(*filters, await self.strays.filter()),
+            limit=page_size(self.setup),
             with_payload=False,
             with_vectors=with_vectors and [self.setup.user_vector],
-            consistency=self.consistency,
+            consistency=self.strays.consistency,
             shard_key_selector=self.shard_key,
         )
         return list(strays)
-
-    def _stray_page(self) -> int:
-        limits = self.setup.limits
-        return min(
-            filter(None, (MAX_STRAYS + 1, limits.max_query_limit, limits.condition_max_size))
-        )
 
     def _with_strays(
         self, changes: Stage, strays: list[Any], asked: Floats, k: int, filters: list[Any]
@@ -276,7 +236,7 @@ class Rewriter:
         best = [row for row in np.argsort(-scores) if wanted[row]]
         if self.group_size is None:
             # Ids that the request leaves out are taken from these by its filter.
-            best = best[: k + len(self._resolved_ids) + _SPARE]
+            best = best[: k + len(self._resolved_ids) + effort.SPARE]
         if not best:
             return changes
         ids = [strays[row].id for row in best]
@@ -315,7 +275,7 @@ class Rewriter:
         if len(given) == 1 and isinstance(given[0], list | np.ndarray):
             return given
         place = self._place(stage)
-        return await query_inputs.resolve(self.context, given, place, self.consistency)
+        return await query_inputs.resolve(self.context, given, place, self.strays.consistency)
 
     def _place(self, stage: Stage) -> models.LookupLocation:
         setup = self.setup
@@ -324,63 +284,10 @@ class Rewriter:
         )
 
 
-async def rewrite_batch(
-    context: Context, setup: Setup, ours: AddedVector, requests: list[Any], consistency: Any = None
-) -> tuple[list[Any], list[Rewriter]]:
-    """Each `QueryRequest` rewritten, and its rewriter.
-
-    Qdrant has no index of missing vectors, so an unfiltered look for strays passes over every
-    point. One such look serves the whole batch.
-    """
-    no_strays = False
-    passes = sum(
-        (each.using or "") == setup.user_vector
-        and not (each.filter or each.shard_key or each.prefetch)
-        for each in requests
-    )
-    if passes > 1 and setup.may_have_strays:
-        no_strays = not (await has_strays(context.api, setup.name, ours, consistency))
-    rewritten, rewriters = [], []
-    for request in requests:
-        rewriter = Rewriter(context, setup, ours, consistency, request.shard_key)
-        rewriter.prefetch_scores, rewriter.no_strays = bool(request.with_prefetch_scores), no_strays
-        rewritten.append(request.model_copy(update=(await rewriter.request(vars(request)))))
-        rewriters.append(rewriter)
-    return rewritten, rewriters
-
-
-def _params(stage: Stage) -> models.SearchParams:
-    given = stage.get("params")
-    return _NO_PARAMS if given is None else as_model(models.SearchParams, given)
-
-
-def _skips_codes(params: models.SearchParams) -> bool:
-    return bool(params.exact or (params.quantization and params.quantization.ignore))
-
-
-def _by_floats(params: models.SearchParams) -> models.SearchParams:
-    """Without `ignore`, a stage over a quantized vector picks its hits by the codes."""
-    if params is _NO_PARAMS:
-        return _BY_FLOATS
-    return params.model_copy(update={"quantization": _IGNORE_CODES})
-
-
-def _exactly(params: models.SearchParams) -> models.SearchParams:
-    if params is _NO_PARAMS:
-        return _EXACTLY
-    return params.model_copy(update={"quantization": _IGNORE_CODES, "exact": True})
-
-
-def _with(params: models.SearchParams, rescore: bool, oversampling: float) -> models.SearchParams:
-    codes = models.QuantizationSearchParams(
-        ignore=False, rescore=rescore, oversampling=oversampling
-    )
-    return params.model_copy(update={"quantization": codes})
-
-
-@functools.lru_cache(maxsize=256)
-def _scan_params(rescore: bool, oversampling: float) -> models.SearchParams:
-    return _with(_NO_PARAMS, rescore, oversampling)
+async def rewritten(strays: Strays, request: models.QueryRequest) -> tuple[Any, Rewriter]:
+    rewriter = Rewriter(strays, request.shard_key)
+    rewriter.prefetch_scores = bool(request.with_prefetch_scores)
+    return request.model_copy(update=await rewriter.request(vars(request))), rewriter
 
 
 def _is_plain(query: Any) -> bool:
@@ -388,7 +295,7 @@ def _is_plain(query: Any) -> bool:
 
 
 def _hits_wanted(stage: Stage, query: Any) -> int:
-    limit = _DEFAULT_LIMIT if stage.get("limit") is None else stage["limit"]
+    limit = effort.DEFAULT_LIMIT if stage.get("limit") is None else stage["limit"]
     wanted = check_count("limit", limit, 1, MAX_K) + (stage.get("offset") or 0)
     if isinstance(query, models.NearestQuery) and query.mmr is not None:
         wanted = max(wanted, query.mmr.candidates_limit or 0)
