@@ -33,10 +33,14 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
         ours.space, ours.entry, schema.users_vectors(vectors)[ours.user_vector]
     )
     if ours.name not in vectors:
+        # Qdrant 1.19.0 cannot optimise an indexed segment that has gained a float16 vector.
+        on_edge = (await api.info()).title == schema.EDGE_TITLE
         dense = models.DenseVectorConfig(
             size=params.size,
             distance=params.distance,
-            datatype=models.VectorStorageDatatype(schema.datatype(params)),
+            datatype=models.VectorStorageDatatype(
+                schema.datatype(params) if on_edge else "float32"
+            ),
         )
         config = models.DenseVectorNameConfig(dense=dense)
         await api.create_vector_name(name, vector_name=ours.name, vector_name_config=config)
