@@ -15,20 +15,28 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        qdrant: [v1.19.0, latest]
-    services:
-      qdrant:
-        image: qdrant/qdrant:${{ matrix.qdrant }}
-        ports: ["6333:6333", "6334:6334"]
+        qdrant: [download/v1.19.0, latest/download]
+        part: [suites, cluster]
     env:
-      QDRANT_URL: http://localhost:6333
+      QDRANT_BIN: /tmp/qdrant
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: pip install ".[qdrant,chroma]" pytest pytest-asyncio
-      - name: Wait for the server
-        run: curl --fail --silent --retry 30 --retry-delay 1 --retry-all-errors "$QDRANT_URL/readyz"
+      - run: pip install --constraint constraints.txt --editable ".[all,dev]"
+      - name: Fetch Qdrant's own release
+        run: >
+          curl --fail --silent --show-error --location --retry 3
+          https://github.com/qdrant/qdrant/releases/${{ matrix.qdrant }}/qdrant-x86_64-unknown-linux-musl.tar.gz
+          | tar --extract --gzip --directory /tmp qdrant
+        shell: bash
       - name: Run the suites over REST and gRPC
-        run: pytest integration/qdrant integration/conformance -k qdrant
+        if: matrix.part == 'suites'
+        run: |
+          pytest -n 2 --dist loadfile integration/{qdrant,conformance,migration,cli} -k qdrant
+          MEANBIT_QDRANT_ENGINE=rest pytest integration/frameworks -k qdrant
+          MEANBIT_QDRANT_ENGINE=grpc pytest integration/frameworks -k qdrant
+      - name: Migrate on three nodes that are killed and restarted
+        if: matrix.part == 'cluster'
+        run: python -m benchmarks.qdrant_cluster outages --rounds 20

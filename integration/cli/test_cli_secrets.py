@@ -8,10 +8,10 @@ from pathlib import Path
 
 import chromadb
 import pytest
-from qdrant_client import QdrantClient, models
+from qdrant_client import models
 
 from integration.chroma import support
-from integration.qdrant.front import Front
+from integration.qdrant import servers
 
 # Too short for the last guard on output, which blanks the values of secret variables.
 SECRET = "hunt3r2"
@@ -28,14 +28,16 @@ def chroma_server(vectors, tmp_path):
 
 @pytest.fixture
 def qdrant_server(vectors, tmp_path, monkeypatch):
-    with closing(Front(tmp_path / "server")) as front:
-        with closing(QdrantClient(url=front.url, check_compatibility=False)) as client:
+    if servers.PROGRAM is None:
+        pytest.skip(servers.MISSING)
+    with closing(servers.Node(tmp_path / "server", key=SECRET)) as node:
+        node.start()
+        with closing(node.client()) as client:
             client.create_collection("docs", models.VectorParams(size=64, distance="Cosine"))
             points = models.Batch(ids=list(range(100)), vectors=vectors[:100].tolist())
             client.upsert("docs", points)
-        front.key = SECRET
         monkeypatch.setenv("QDRANT_API_KEY", SECRET)
-        yield f"qdrant:{front.url}"
+        yield f"qdrant:{node.url}"
 
 
 @pytest.mark.filterwarnings("ignore:Api key is used with an insecure connection")

@@ -1,12 +1,14 @@
 """Qdrant: a client in local mode, on the edge engine and on any server, and an edge shard."""
 
+import asyncio
+import inspect
 import shutil
 
 import qdrant_edge as qe
 from qdrant_client import models
 
 from integration.conformance.driver import Driver, Subject
-from integration.qdrant.engines import DISTANCES, REAL, Engine, equals, params
+from integration.qdrant.engines import DISTANCES, REAL, SERVERS, Engine, equals, params
 from meanbit import migrate
 from meanbit.adapters.qdrant import UpdateOperation, create_shard, wrap
 
@@ -19,9 +21,12 @@ class ClientSubject(Subject):
     def __init__(self, kind, folder, dim, metric, space=None):
         self.engine, self.metric = Engine(kind, folder), metric
         self.name = self.engine.name("docs")
-        self.client = self.engine.client if space is None else wrap(self.engine.client)
+        self.client = self.engine.client if space is None else self.wrapped()
         ours = {} if space is None else {"space": space}
         self.client.create_collection(self.name, params(dim, metric), **ours)
+
+    def wrapped(self):
+        return wrap(self.engine.client)
 
     def upsert(self, ids, vectors, tags, client=None):
         points = [
@@ -52,7 +57,7 @@ class ClientSubject(Subject):
 
     def reopen(self):
         self.engine.reconnect()
-        self.client = wrap(self.engine.client)
+        self.client = self.wrapped()
 
     def space(self):
         return self.client.space(self.name)
@@ -68,6 +73,37 @@ class ClientSubject(Subject):
 
     def close(self):
         self.engine.close()
+
+
+class Awaited:
+    """Runs each call of an asynchronous client to its end."""
+
+    def __init__(self, client, runner):
+        self._client, self._runner = client, runner
+
+    def __getattr__(self, name):
+        def call(*arguments, **keywords):
+            reply = getattr(self._client, name)(*arguments, **keywords)
+            return self._runner.run(reply) if inspect.iscoroutine(reply) else reply
+
+        return call
+
+
+class AsyncSubject(ClientSubject):
+    def __init__(self, *arguments):
+        self.runner, self.opened = asyncio.Runner(), []
+        super().__init__(*arguments)
+
+    def wrapped(self):
+        raw = self.engine.server.client(grpc=self.engine.kind == "grpc", asynchronous=True)
+        self.opened.append(Awaited(wrap(raw), self.runner))
+        return self.opened[-1]
+
+    def close(self):
+        for each in self.opened:
+            each.close()
+        self.runner.close()
+        super().close()
 
 
 class ShardSubject(Subject):
@@ -133,8 +169,9 @@ class QdrantDriver(Driver):
     tolerance = 5e-4  # Centred scores come from float16, whose rounding shows in few dimensions.
     reads_space_on_opening = False
 
-    def __init__(self, kind, centred_codec):
-        self.kind, self.name = kind, f"qdrant-{kind}"
+    def __init__(self, kind, centred_codec, subject=ClientSubject):
+        self.kind, self.subject = kind, subject
+        self.name = f"qdrant-{kind}" + "-async" * (subject is AsyncSubject)
         self.codecs = {"original": "rotated", "centred": centred_codec}
         if kind == "local":
             self.lacks = {"tune"}  # It searches exactly.
@@ -143,7 +180,7 @@ class QdrantDriver(Driver):
     def plain(self, folder, dim, metric, space=None):
         if self.kind == "shard":
             return ShardSubject(folder, dim, metric, space)
-        return ClientSubject(self.kind, folder, dim, metric, space)
+        return self.subject(self.kind, folder, dim, metric, space)
 
     def upgraded(self, folder, space):
         return self.plain(folder, space.dim, space.metric, space)
@@ -153,4 +190,5 @@ DRIVERS = [
     QdrantDriver("local", None),
     QdrantDriver("shard", None),
     *(QdrantDriver(kind, "rotated") for kind in REAL),
+    *(QdrantDriver(kind, "rotated", AsyncSubject) for kind in SERVERS),
 ]

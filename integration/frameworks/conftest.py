@@ -1,20 +1,22 @@
 """An embedding model with known vectors, and an empty upgraded collection on each backend."""
 
+import os
 import uuid
+from contextlib import closing
 from functools import cache
 
 import chromadb
 import faiss
 import numpy as np
 import pytest
-from qdrant_client import QdrantClient, models
+from qdrant_client import models
 
 import meanbit
+from integration.qdrant.engines import DISTANCES, Engine
 from meanbit.adapters import chroma, qdrant
 from meanbit.adapters import faiss as upgraded_faiss
 
 DIM = 24
-DISTANCES = {"cosine": "Cosine", "dot": "Dot", "euclid": "Euclid"}
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +43,14 @@ def chroma_client(tmp_path_factory):
 
 
 @pytest.fixture
-def empty(chroma_client):
+def qdrant_engine(tmp_path):
+    """Local mode, unless MEANBIT_QDRANT_ENGINE says "rest" or "grpc"."""
+    with closing(Engine(os.environ.get("MEANBIT_QDRANT_ENGINE", "local"), tmp_path)) as engine:
+        yield engine
+
+
+@pytest.fixture
+def empty(chroma_client, request):
     """empty(backend, space): a plain client or an upgraded index, and the collection's name."""
 
     def make(backend, space):
@@ -52,7 +61,8 @@ def empty(chroma_client):
         if backend == "chroma":
             chroma.wrap(chroma_client).create_collection(name, space=space, embedding_function=None)
             return chroma_client, name
-        client = QdrantClient(":memory:")
+        engine = request.getfixturevalue("qdrant_engine")
+        client, name = engine.client, engine.name()
         config = models.VectorParams(size=space.dim, distance=DISTANCES[space.metric])
         qdrant.wrap(client).create_collection(name, vectors_config=config, space=space)
         return client, name

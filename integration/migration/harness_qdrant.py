@@ -1,13 +1,16 @@
-"""Qdrant's real engine, through the bridge: a copy behind an alias, and a migration in place."""
+"""A copy behind an alias, and a migration in place: through the bridge, and on any server."""
 
 import uuid
+from unittest import mock
 
 import numpy as np
 from qdrant_client import models
 
 from integration.migration.harness import Harness, Record
+from integration.qdrant import servers
 from integration.qdrant.bridge import bridged
 from meanbit.adapters.qdrant import wrap
+from meanbit.adapters.qdrant.stored import fence
 
 INDEXES = {"n": "integer", "tag": models.KeywordIndexParams(type="keyword", is_tenant=True)}
 
@@ -17,8 +20,11 @@ class Aliased(Harness):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.store = bridged(folder / "qdrant", wire=False, durable=True)
+        self.store = self.connect()
         self.client = wrap(self.store, refresh=0)
+
+    def connect(self):
+        return bridged(self.folder / "qdrant", wire=False, durable=True)
 
     def name(self, side):
         return self.to if self.to and side == "target" else self.source
@@ -65,8 +71,45 @@ class InPlace(Aliased):
     to = None
 
 
+class Served(Aliased):
+    """Its node belongs to this process, so a kill ends both."""
+
+    grpc = False
+
+    def connect(self):
+        self._lease = mock.patch.object(fence, "QUIET_LEASE_SECONDS", 0)
+        self._lease.start()
+        self.node = servers.Node(self.folder / "qdrant")
+        self.node.start()
+        return self.node.client(grpc=self.grpc)
+
+    def close(self):
+        super().close()
+        self.node.close()
+        self._lease.stop()
+
+
+class ServedOverGrpc(Served):
+    grpc = True
+
+
+class ServedInPlace(Served, InPlace):
+    pass
+
+
+class ServedInPlaceOverGrpc(ServedOverGrpc, InPlace):
+    pass
+
+
 def _point(key, record):
     return models.PointStruct(id=key, vector=record.vector.tolist(), payload=record.payload)
 
 
 HARNESSES = {"qdrant-alias": Aliased, "qdrant-in-place": InPlace}
+if servers.PROGRAM:
+    HARNESSES |= {
+        "qdrant-rest-alias": Served,
+        "qdrant-grpc-alias": ServedOverGrpc,
+        "qdrant-rest-in-place": ServedInPlace,
+        "qdrant-grpc-in-place": ServedInPlaceOverGrpc,
+    }

@@ -9,9 +9,9 @@ pytestmark = pytest.mark.parametrize("label", ["qdrant-in-place"])
 
 
 def test_a_write_between_our_read_and_our_write_is_repaired(harness, monkeypatch):
-    from meanbit.adapters.qdrant.migration.collection import AddedVector
+    from meanbit.adapters.qdrant.migration.collection import InPlaceView
 
-    write, key, calls = AddedVector.write, harness.make_id(4), []
+    write, key, calls = InPlaceView.write, harness.make_id(4), []
 
     def overtaken(self, encoded):
         if not calls:
@@ -19,7 +19,7 @@ def test_a_write_between_our_read_and_our_write_is_repaired(harness, monkeypatch
         calls.append(encoded[0])
         write(self, encoded)
 
-    monkeypatch.setattr(AddedVector, "write", overtaken)
+    monkeypatch.setattr(InPlaceView, "write", overtaken)
     run_step(harness, "migrate")
     assert calls[-1] == [key] and run_step(harness, "verify").ok
     assert not mismatches({key: harness.contents("source")[key]}, {key: record(4, 1)})

@@ -1,3 +1,4 @@
+import secrets
 from contextlib import closing
 from functools import cache
 
@@ -5,10 +6,14 @@ import pytest
 from qdrant_client import QdrantClient
 
 import meanbit
-from integration.qdrant.engines import REAL, SERVERS, Engine, server
+from integration.qdrant import servers
+from integration.qdrant.engines import REAL, SERVERS, Engine, own_cluster, server
 from integration.qdrant.front import Front
 from integration.qdrant.relay import Relay
 from integration.qdrant.samples import DIM
+from meanbit.adapters.qdrant.stored import fence
+
+_WITH_CONSENSUS = servers.SMALL | {"cluster.enabled": True}
 
 
 def _engine(kinds):
@@ -25,6 +30,26 @@ engine = _engine(["local", *REAL])
 real_engine = _engine(REAL)
 served = _engine(SERVERS)
 bridge = _engine(["bridge"])
+
+
+@pytest.fixture(autouse=True)
+def short_lease(monkeypatch):
+    monkeypatch.setattr(fence, "QUIET_LEASE_SECONDS", 0.3)
+
+
+@pytest.fixture
+def falls_back():
+    """For a test in which searches are meant to go without our vector."""
+
+
+@pytest.fixture(autouse=True)
+def no_other_fallback(request, caplog):
+    """A fallback gives the right hits, and so would hide a request that the server refuses."""
+    yield
+    told = [each.message for each in caplog.get_records("call") if "its codes" in each.message]
+    # A node that is going down refuses searches of any form.
+    if request.path.stem != "test_cluster":
+        assert bool(told) == ("falls_back" in request.fixturenames), told
 
 
 @pytest.fixture(scope="session")
@@ -63,4 +88,17 @@ def relay():
 def relayed(relay, tmp_path):
     """An engine whose requests pass through `relay`."""
     with closing(Engine("rest", tmp_path, relay)) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def keyed_node():
+    """A node that wants its key or a token, and has consensus, which shard keys need."""
+    with own_cluster(1, key=secrets.token_hex(16), settings=_WITH_CONSENSUS) as cluster:
+        yield cluster.nodes[0]
+
+
+@pytest.fixture(params=SERVERS)
+def keyed(request, keyed_node, tmp_path):
+    with closing(Engine(request.param, tmp_path, keyed_node)) as opened:
         yield opened

@@ -1,6 +1,5 @@
 """The engines that a `QdrantClient` is tested on. Those of a server skip if there is none."""
 
-import time
 import uuid
 
 import pytest
@@ -21,6 +20,12 @@ def server(transport="rest"):
     if transport == "grpc" and found.grpc_port is None:
         pytest.skip("QDRANT_URL is set without QDRANT_GRPC_PORT")
     return found
+
+
+def own_cluster(size, **options):
+    if servers.PROGRAM is None:
+        pytest.skip(servers.MISSING)
+    return servers.Cluster(size, **options)
 
 
 class Engine:
@@ -51,7 +56,6 @@ class Engine:
         if self.kind == "bridge":
             self.client._client.on_shard(name, "optimize")
         else:
-            time.sleep(1)  # A server reports green until its optimizer has woken.
             store_of(self.client).open(name).flush(index=True)
 
     def close(self):

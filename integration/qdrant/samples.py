@@ -31,6 +31,16 @@ def upgraded(engine, space, vectors=(), **options):
     return client, name
 
 
+def aliased(engine, vectors, **settings):
+    """The name of a new plain collection of these vectors, and an alias of it."""
+    raw, source, alias = engine.client, engine.name(), engine.name()
+    raw.create_collection(source, params(vectors.shape[1]), **settings)
+    raw.upload_points(source, points(vectors), batch_size=20 if settings else 500, wait=True)
+    made = models.CreateAlias(collection_name=source, alias_name=alias)
+    raw.update_collection_aliases([models.CreateAliasOperation(create_alias=made)])
+    return source, alias
+
+
 def our_names(client, name):
     vectors = client.get_collection(name).config.params.vectors
     return [each for each in vectors if fingerprint_in(each)] if isinstance(vectors, dict) else []

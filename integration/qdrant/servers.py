@@ -57,13 +57,15 @@ class Server:
 
 
 class Node(Server):
-    def __init__(self, folder, settings, key, first):
+    """It joins the cluster of `first`, if that is given."""
+
+    def __init__(self, folder, settings=SMALL, key=None, first=None):
         self.folder, self.process = folder, None
         self._held = [_hold_port() for _ in range(3)]
         rest, grpc, peers = (each.getsockname()[1] for each in self._held)
         super().__init__(f"http://127.0.0.1:{rest}", grpc, key)
         self.peer_url = f"http://127.0.0.1:{peers}"
-        self._arguments = ["--uri", self.peer_url] * bool(settings["cluster.enabled"])
+        self._arguments = ["--uri", self.peer_url] * bool(settings.get("cluster.enabled"))
         self._arguments += ["--bootstrap", first.peer_url] if first else []
         settings = {
             **settings,
@@ -78,7 +80,7 @@ class Node(Server):
             "QDRANT__" + name.upper().replace(".", "__"): json.dumps(value).strip('"')
             for name, value in settings.items()
         }
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
 
     def start(self):
         """Also after `stop` or `kill`, with the same data and ports."""

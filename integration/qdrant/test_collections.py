@@ -5,7 +5,6 @@ import threading
 
 import numpy as np
 import pytest
-from meanbit.adapters.qdrant.flow import run
 from qdrant_client import AsyncQdrantClient, QdrantClient
 from qdrant_client import models as m
 
@@ -13,8 +12,10 @@ import meanbit
 from integration.qdrant.engines import params
 from integration.qdrant.samples import DIM, assert_exact, our_names, points, upgraded
 from meanbit import InputError, SpaceError
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant import downgrade, rebuild, repair, wrap
-from meanbit.adapters.qdrant.stored import companion
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.wrapper import methods
 from meanbit.migrate import cutover, migrate, rollback, status, verify
 
@@ -60,7 +61,7 @@ def test_what_cannot_be_made_right_is_refused_by_name(fit):
         (params(DIM + 1), {}, "49-d"),
         (params(DIM, "dot"), {}, "metric='dot'"),
         (m.VectorParams(size=DIM, distance="Manhattan"), {}, "Manhattan"),
-        ({"a": params(DIM), "b": params(DIM)}, {}, "which vector"),
+        ({"a": params(DIM), "b": params(DIM)}, {}, "which `vector`"),
         ({}, {}, "no dense vector"),
         (params(DIM), {"codec": "allocated"}, 'Use codec "rotated"'),
     ],
@@ -89,7 +90,7 @@ def test_a_collection_looks_plain_and_takes_its_companion_with_it(engine, fit, c
 
 
 def test_a_large_space_is_stored_in_parts(engine, fit, monkeypatch):
-    monkeypatch.setattr(companion, "PART_LENGTH", 1000)
+    monkeypatch.setattr(Companion, "max_text", 1000)
     _, name = upgraded(engine, fit())
     assert wrap(engine.client).space(name) == fit()
 
@@ -105,7 +106,7 @@ def spoil_metadata(change):
 def spoil_companion(key, text):
     def spoil(client, name):
         fingerprint = stored_record(client, name)["active"]["fingerprint"]
-        run(client, companion.write(name, {key.format(fingerprint): text}))
+        run_blocking(Companion(Api(client), name).write({key.format(fingerprint): text}))
 
     return spoil
 
@@ -157,7 +158,7 @@ def test_with_nothing_left_rebuild_asks_for_scores_or_a_space(engine, fit, cone)
 
 def test_a_newer_format_is_left_alone(engine, fit):
     _, name = upgraded(engine, fit())
-    spoil_metadata(lambda record: {**record, "version": 2})(engine.client, name)
+    spoil_metadata(lambda record: {**record, "version": 3})(engine.client, name)
     for attempt in (wrap(engine.client).space, lambda each: rebuild(engine.client, each)):
         with pytest.raises(SpaceError, match="Upgrade meanbit"):
             attempt(name)

@@ -115,7 +115,7 @@ def test_a_copy_verifies_until_a_small_column_changes(bridge, cone, metric, data
 def test_vectors_that_a_copy_would_rescale_are_migrated_only_in_place(bridge, cone):
     bridge.client.create_collection("docs", params(DIM, "dot", datatype="turbo4"))
     bridge.client.upsert("docs", points(cone(100, DIM)))
-    with pytest.raises(InputError, match=r"turbo4.*--in-place"):
+    with pytest.raises(InputError, match=r"turbo4.*in place"):
         migrate(bridge.client, "docs", scores="original", to="new")
     migrate(bridge.client, "docs", scores="original", in_place=True)
     assert differing(bridge.client) == []

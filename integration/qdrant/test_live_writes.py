@@ -8,11 +8,12 @@ import pytest
 from qdrant_client import models as m
 
 from integration.qdrant.engines import params
-from integration.qdrant.samples import DIM, points
+from integration.qdrant.samples import DIM, aliased, points
 from meanbit.adapters.qdrant import wrap
 from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.adapters.qdrant.stored import fence
-from meanbit.migrate import cutover, migrate, mirroring, rollback
+from meanbit.migrate import cutover, migrate, rollback
+from meanbit.migrate.records.transfer import Writer
 
 WRITES = {
     "upsert": lambda app, name, point: app.upsert(name, [point]),
@@ -22,15 +23,6 @@ WRITES = {
     "payload": lambda app, name, point: app.set_payload(name, point.payload, [point.id]),
     "delete": lambda app, name, point: app.delete(name, [point.id]),
 }
-
-
-def aliased(engine, vectors):
-    raw, source, alias = engine.client, engine.name(), engine.name()
-    raw.create_collection(source, params(DIM))
-    raw.upsert(source, points(vectors))
-    made = m.CreateAlias(collection_name=source, alias_name=alias)
-    raw.update_collection_aliases([m.CreateAliasOperation(create_alias=made)])
-    return source, alias
 
 
 def by(writer, vector, row):
@@ -59,7 +51,7 @@ def test_a_merge_leaves_what_was_written_after_its_last_read(engine, cone, back,
     vectors, raw, target = cone(100, DIM), engine.client, engine.name()
     source, alias = aliased(engine, vectors)
     migrate(raw, alias, scores="original", to=target)
-    app, carry = wrap(raw), mirroring.Writer.carry
+    app, carry = wrap(raw), Writer.carry
     for switch in (cutover, rollback)[: 1 + back]:
         switch(raw, alias)
     idle = target if back else source
@@ -69,9 +61,9 @@ def test_a_merge_leaves_what_was_written_after_its_last_read(engine, cone, back,
     def overtaken(*arguments):
         app.upsert(alias, [by("app", vectors[60], row) for row in (1, 4, 200)])
         app.delete(alias, [2])
-        carry(*arguments)
+        return carry(*arguments)
 
-    monkeypatch.setattr(mirroring.Writer, "carry", overtaken)
+    monkeypatch.setattr(Writer, "carry", overtaken)
     switch(raw, alias)
     held = {
         point.id: point.payload["by"] for point in app.retrieve(alias, [1, 2, 3, 4, 5, 200, 201])
@@ -106,20 +98,30 @@ def test_a_write_just_before_a_merges_own_takes_effect_after_it(
     assert held == ([] if kind == "delete" else ["app"])
 
 
-def test_the_fence_of_a_killed_merge_comes_down_by_itself(engine, cone):
+@pytest.mark.parametrize("skew", [-300, 300])
+def test_the_fence_of_a_killed_merge_holds_a_writer_once(engine, cone, skew, monkeypatch):
+    monkeypatch.setattr(fence, "HOLD_SECONDS", 0.2)
     _, alias = aliased(engine, cone(5, DIM))
-    until = time.time() + 0.2
-    engine.client.update_collection(alias, metadata={fence.KEY: {"token": "t", "until": until}})
-    wrap(engine.client).delete(alias, [0])
-    assert time.time() >= until and engine.client.count(alias).count == 4
+    mark = {"token": "t", "state": "up", "posted": int(time.time()) + skew}
+    engine.client.update_collection(alias, metadata={fence.KEY: mark})
+    app, began = wrap(engine.client), time.monotonic()
+    app.delete(alias, [0])
+    assert time.monotonic() - began >= 0.2
+    monkeypatch.setattr(app._context.api, "pause", None)
+    app.delete(alias, [1])
+    assert engine.client.count(alias).count == 3
 
 
-def test_writes_within_the_lease_are_one_request_each(front, remote, fit, cone, monkeypatch):
-    monkeypatch.setattr(fence, "LEASE_SECONDS", 1e9)
-    client = wrap(remote, refresh=1e9)
-    client.create_collection("docs", params(DIM), space=fit())
-    client.upsert("docs", points(cone(5, DIM)))
-    front.requests.clear()
-    client.upsert("docs", points(cone(5, DIM)))
-    client.delete("docs", [0])
-    assert len(front.requests) == 2
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_with_no_merge_near_a_write_is_one_request(
+    relay, relayed, fit, cone, upgraded, monkeypatch
+):
+    monkeypatch.setattr(fence, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(fence, "QUIET_LEASE_SECONDS", 1e9)
+    client, name = wrap(relayed.client, refresh=1e9), relayed.name()
+    client.create_collection(name, params(DIM), space=fit() if upgraded else None)
+    client.upsert(name, points(cone(5, DIM)))
+    relay.requests.clear()
+    client.upsert(name, points(cone(5, DIM)))
+    client.delete(name, [0])
+    assert len(relay.requests) == 2

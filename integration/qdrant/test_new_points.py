@@ -44,7 +44,7 @@ def tuned(plain):
     client, space = wrap(plain), meanbit.fit(OLD, scores="original", codec="rotated")
     client.create_collection("docs", params(DIM), space=space)
     put(client, OLD, 0)
-    store_of(plain).open("docs").set_candidates(40, 10)
+    store_of(plain).open("docs").tuning.set_candidates(40, 10)
     return plain
 
 

@@ -1,30 +1,52 @@
-"""Telling a failure that may pass from one that will not."""
+"""What a failed request means, over REST or gRPC."""
 
 import grpc  # type: ignore[import-untyped]
 from qdrant_client.common.client_exceptions import ResourceExhaustedResponse
 from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
 
-_PASSING_STATUSES = (408, 413, 429, 502, 503, 504)
-_PASSING_CODES = ("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
-# The server answers 400 to a body past its size limit, and to a batch past strict mode's.
-_PASSING_PHRASES = ("larger than allowed", "limit exceeded", "timeout", "timed out")
+_UNANSWERED = TimeoutError, ConnectionError, ResponseHandlingException, ResourceExhaustedResponse
+_STATUS_OF_CODE = {
+    "INVALID_ARGUMENT": 400,
+    "PERMISSION_DENIED": 403,
+    "DEADLINE_EXCEEDED": 408,
+    "RESOURCE_EXHAUSTED": 429,
+    "INTERNAL": 500,
+    "UNKNOWN": 502,
+    "CANCELLED": 502,
+    "UNAVAILABLE": 503,
+}
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether waiting, or a smaller batch, may help."""
-    if isinstance(error, UnexpectedResponse):
-        text = error.content.decode(errors="replace")
-        passing = error.status_code in _PASSING_STATUSES
-    elif isinstance(error, grpc.RpcError) and hasattr(error, "code"):
-        text = error.details() or ""
-        passing = error.code().name in _PASSING_CODES
-    else:
-        kinds = TimeoutError, ConnectionError, ResponseHandlingException, ResourceExhaustedResponse
-        return isinstance(error, kinds)
-    return passing or any(phrase in text.lower() for phrase in _PASSING_PHRASES)
+    """Whether waiting, or a smaller batch, may help. A cluster gives 500 as it loses a node."""
+    status, text = _reply(error)
+    return is_overload(error) or is_too_large(error) or status == 500 or "limit exceeded" in text
+
+
+def is_overload(error: BaseException) -> bool:
+    """Whether the server is too slow or out of reach, so that more requests would not help."""
+    status, text = _reply(error)
+    slow = "timeout" in text or "timed out" in text
+    return slow or status in (408, 429, 502, 503, 504) or isinstance(error, _UNANSWERED)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the server may take another request for the same thing."""
+    return _reply(error)[0] in (400, 500) and not is_overload(error)
+
+
+def is_too_large(error: BaseException) -> bool:
+    status, text = _reply(error)
+    return status == 413 or "larger than allowed" in text
 
 
 def is_forbidden(error: BaseException) -> bool:
+    return _reply(error)[0] == 403
+
+
+def _reply(error: BaseException) -> tuple[int | None, str]:
+    if isinstance(error, UnexpectedResponse):
+        return error.status_code, error.content.decode(errors="replace").lower()
     if isinstance(error, grpc.RpcError) and hasattr(error, "code"):
-        return bool(error.code() == grpc.StatusCode.PERMISSION_DENIED)
-    return isinstance(error, UnexpectedResponse) and error.status_code == 403
+        return _STATUS_OF_CODE.get(error.code().name), (error.details() or "").lower()
+    return None, ""

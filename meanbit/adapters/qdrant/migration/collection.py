@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,8 +36,6 @@ from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
 
 _POINT = models.PointStruct(id=0, vector={})
-# A number takes about 21 bytes as JSON, and the server refuses a request over 32 MB.
-_VALUES_PER_REQUEST = 800_000
 
 
 class QdrantCollection(Collection, InPlace):
@@ -77,11 +76,8 @@ class QdrantCollection(Collection, InPlace):
                 "set search_allow_exact=True and require_tenant_filter=False"
             )
         values = self.dim + sum(each.size for each in vectors.values())
-        self.max_batch = min(
-            max(1, _VALUES_PER_REQUEST // values),
-            self._limits.max_query_limit or 1024,
-            self._limits.upsert_max_batchsize or 1024,
-        )
+        self.max_batch = fill.batch_limit(self.config, values, 1024)
+        self._guarding = threading.Lock()
 
     def _use(self, ours: AddedVector | None) -> None:
         self.ours = ours
@@ -130,12 +126,8 @@ class QdrantCollection(Collection, InPlace):
         return int(self.client.count(self.identity, exact=True).count)
 
     def list_ids(self, cursor: Any, limit: int) -> tuple[list[Id], Any]:
-        points, cursor = self.client.scroll(
-            self.identity,
-            limit=min(limit, self._limits.max_query_limit or limit),
-            offset=cursor,
-            with_payload=False,
-        )
+        limit = min(limit, self._limits.max_query_limit or limit)
+        points, cursor = self._scroll(cursor, limit, with_payload=False)
         return [point.id for point in points], cursor
 
     def read(self, ids: Sequence[Id], *, check: bool = False) -> Batch:
@@ -145,12 +137,16 @@ class QdrantCollection(Collection, InPlace):
         return self._batch(points, check)
 
     def scan(self, cursor: Any, limit: int, *, check: bool = False) -> tuple[Batch, Any]:
-        points, cursor = self.client.scroll(
-            self.identity, limit=min(limit, self.max_batch), offset=cursor, with_vectors=True
-        )
+        points, cursor = self._scroll(cursor, min(limit, self.max_batch), with_vectors=True)
+        return self._batch(points, check), cursor
+
+    def _scroll(self, cursor: Any, limit: int, **wanted: bool) -> tuple[list[Any], Any]:
+        if cursor is None:
+            self.connection.await_queue(self.identity)
+        points, cursor = self.client.scroll(self.identity, limit=limit, offset=cursor, **wanted)
         if self._sharded:
             self._check_unique([point.id for point in points])
-        return self._batch(points, check), cursor
+        return points, cursor
 
     def _check_unique(self, ids: list[Any]) -> None:
         """A listing shows one point for each id, so a copy would lack the others."""
@@ -242,7 +238,10 @@ class QdrantCollection(Collection, InPlace):
         self._guard(originals)
 
     def _guard(self, written: Floats) -> None:
-        run_blocking(guard.after_write(self._context, self.identity, written))
+        """A first copy is tuned when it is whole."""
+        if self.ours and self.ours.entry.foreseen_misses is not None:
+            with self._guarding:
+                run_blocking(guard.after_write(self._context, self.identity, written))
 
     def _upsert(self, keyed: list[tuple[Any, Any]], **options: Any) -> None:
         for key, rows in fill.by_shard_key(key for _, key in keyed).items():

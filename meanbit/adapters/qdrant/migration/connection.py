@@ -1,29 +1,27 @@
 """From a STORE address or a user's client to a blocking, unwrapped client."""
 
 import contextlib
-import logging
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from qdrant_client import AsyncQdrantClient, QdrantClient, models
+from qdrant_client import AsyncQdrantClient, QdrantClient
 from qdrant_client.http.exceptions import ResponseHandlingException, UnexpectedResponse
 
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant._internals import server_url
 from meanbit.adapters.qdrant.api import Api, BlockingClient
-from meanbit.adapters.qdrant.stored import fence, schema
+from meanbit.adapters.qdrant.failures import is_forbidden
+from meanbit.adapters.qdrant.stored import barriers, fence
 from meanbit.adapters.qdrant.wrapper.client import Wrapper, unwrap
-from meanbit.core.errors import CheckFailed, InputError
+from meanbit.core.errors import InputError
 
-_log = logging.getLogger("meanbit")
 KEY_VARIABLE = "QDRANT_API_KEY"
 _TIMEOUT_SECONDS = 60
-_STALL_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -40,38 +38,32 @@ class Connection:
     def api(self) -> Api:
         return Api(self.client)
 
-    @contextlib.contextmanager
-    def holding_writers(self, name: str) -> Iterator[Callable[[], bool]]:
+    @cached_property
+    def _fences(self) -> fence.Fences:
+        return fence.Fences(self.api)
+
+    def holding_writers(self, name: str) -> contextlib.AbstractContextManager[Callable[[], bool]]:
         """Gives a function that tells whether there is still time to write."""
-        with fence.raised(self.client, name):
-            deadline = time.monotonic() + fence.HOLD_SECONDS / 4
-            yield lambda: time.monotonic() <= deadline
+        return self._fences.raised(name)
+
+    def await_queue(self, name: str) -> None:
+        """Wait for the acknowledged writes that reads would miss, if our key may."""
+        if not barriers.is_server(self.api):
+            return
+        info = self.client.get_collection(name)
+        if (queue := info.update_queue) and (queue.length or queue.deferred_points):
+            try:
+                run_blocking(barriers.await_writes(self.api, name, info))
+            except Exception as error:
+                if not is_forbidden(error):
+                    raise
 
     def flush(self, name: str, *, index: bool) -> None:
         """A server makes each write durable, and builds its indexes in the background."""
         if index:
-            self._await_index(name)
-
-    def _await_index(self, name: str) -> None:
-        most, since = -1, time.monotonic()
-        while True:
-            info = self.client.get_collection(name)
-            graphs = len(schema.dense_vectors(info.config.params.vectors))
-            indexed = info.indexed_vectors_count or 0
-            if info.status == models.CollectionStatus.RED:
-                raise CheckFailed(f"Qdrant cannot optimise {name!r}: {info.optimizer_status}")
-            # Under constant writes a collection may never turn green.
-            if info.status == "green" or indexed >= (graphs - 0.05) * (info.points_count or 0):
-                return
-            if info.status == models.CollectionStatus.GREY:
-                nudge = models.OptimizersConfigDiff()
-                self.client.update_collection(name, optimizers_config=nudge)
-            if indexed > most:
-                most, since = indexed, time.monotonic()
-            elif time.monotonic() - since > _STALL_SECONDS:
-                _log.warning("Qdrant is still optimising %r; searches may be slow", name)
-                return
-            time.sleep(0.5)
+            self._fences.finish(name)
+            run_blocking(barriers.await_settings(self.api, name))
+            run_blocking(barriers.await_index(self.api, name))
 
 
 def connect(address: str) -> Connection:

@@ -1,12 +1,13 @@
 """A collection's own settings: listing them, and giving them to a copy."""
 
-from collections import defaultdict
 from typing import Any
 
 from pydantic import BaseModel
 from qdrant_client import models
 
-from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.blocking import run_blocking
+from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import barriers, schema
 from meanbit.adapters.qdrant.stored.schema import Model, users_metadata
 
 _PARAMS = (
@@ -33,7 +34,7 @@ def listed(client: Any, name: str, user_vector: str) -> dict[str, Any]:
         "strict mode": _json(config.strict_mode_config),
         "rescoring strategy": config.rescoring_strategy and config.rescoring_strategy.value,
         "metadata": users_metadata(config),
-        "shard keys": sorted(map(list, shard_keys(client, name, info).items()), key=repr),
+        "shard keys": sorted(map(list, _shard_keys(client, name, info).items()), key=repr),
     }
     for vector, params in schema.users_vectors(config.params.vectors).items():
         moved = ("on_disk", "memory") if vector == user_vector else ()
@@ -64,8 +65,8 @@ def for_creation(config: models.CollectionConfig, user_vector: str) -> dict[str,
 def copy(source: Any, origin: str, client: Any, name: str, user_vector: str) -> None:
     """Give the collection `name` all of `origin`'s settings that can be set after creation."""
     wanted, found = source.get_collection(origin), client.get_collection(name)
-    existing = shard_keys(client, name, found)
-    for key, shards in shard_keys(source, origin, wanted).items():
+    existing = _shard_keys(client, name, found)
+    for key, shards in _shard_keys(source, origin, wanted).items():
         if key not in existing:
             client.create_shard_key(name, key, shards_number=shards)
     _copy_vector_names(wanted.config.params, found.config.params, client, name)
@@ -75,18 +76,13 @@ def copy(source: Any, origin: str, client: Any, name: str, user_vector: str) -> 
         if _json(index, "points") != _json(found.payload_schema.get(field), "points"):
             client.create_payload_index(name, field, field_schema=index.params or index.data_type)
     if changes := _changes(wanted.config, client.get_collection(name).config, user_vector):
+        run_blocking(barriers.await_idle(Api(client), name))
         client.update_collection(name, **changes)
+    run_blocking(barriers.await_settings(Api(client), name))
 
 
-def shard_keys(client: Any, name: str, info: models.CollectionInfo) -> dict[Any, int]:
-    """The number of shards under each key."""
-    if info.config.params.sharding_method != models.ShardingMethod.CUSTOM:
-        return {}
-    cluster = client.collection_cluster_info(name)
-    shards = defaultdict(set)
-    for replica in (*cluster.local_shards, *cluster.remote_shards):
-        shards[replica.shard_key].add(replica.shard_id)
-    return {key: len(ids) for key, ids in shards.items()}
+def _shard_keys(client: Any, name: str, info: models.CollectionInfo) -> dict[Any, int]:
+    return run_blocking(barriers.shard_keys(Api(client), name, info))
 
 
 def _copy_vector_names(
@@ -95,6 +91,7 @@ def _copy_vector_names(
     dense, sparse = schema.users_vectors(wanted.vectors), wanted.sparse_vectors or {}
     existing = {*schema.users_vectors(found.vectors), *(found.sparse_vectors or ())}
     for vector in existing - {*dense, *sparse}:
+        run_blocking(schema.require_version(Api(client), schema.REMOVED_VECTOR))
         client.delete_vector_name(name, vector)
     for vector in dense.keys() - existing:
         config = {"dense": _as(models.DenseVectorConfig, dense[vector])}

@@ -1,7 +1,8 @@
 """The store contract for a Qdrant server, the client's local mode, and edge shards."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from meanbit.adapters.qdrant.failures import is_forbidden, is_transient
 from meanbit.adapters.qdrant.migration import costs, settings, switch
 from meanbit.adapters.qdrant.migration.collection import QdrantCollection
 from meanbit.adapters.qdrant.migration.connection import Connection, borrow, connect, folder_in
-from meanbit.adapters.qdrant.stored import added_vector, schema
+from meanbit.adapters.qdrant.stored import added_vector, barriers, schema
 from meanbit.adapters.qdrant.stored.companion import SUFFIX, Companion, real_name
 from meanbit.adapters.qdrant.stored.record import Entry, Record
 from meanbit.adapters.qdrant.stored.state import AddedVector
@@ -36,6 +37,7 @@ from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
 
 _HAS_NOTES = "notes"
+_NEEDS_MANAGE = "metadata, aliases and the companion need a key with the global manage right"
 _FORBIDDEN_IN_NAMES = set('<>:"/\\|?*\0\x1f')
 
 
@@ -64,6 +66,7 @@ class QdrantStore(Store):
         self.connection, self.client, self.api = connection, connection.client, connection.api
         self.address = connection.address
         self.threads = not self.api.is_local
+        self.takes_workers = barriers.is_server(self.api)
         self.rows_per_second = 500 if self.api.is_local else 3000
         self.notes = _Notes(self.api)
         self.aliases = _Aliases(self.api)
@@ -86,12 +89,7 @@ class QdrantStore(Store):
                 raise NotFound(f"{problem}. Give as `collection` one of: {names[:50]}")
             name = names[0]
         identity = run_blocking(real_name(self.api, name))
-        opened = QdrantCollection(self.connection, name, identity, vector)
-        # A companion may be created for notes before its collection is.
-        self.notes.replicas = max(
-            self.notes.replicas or 1, opened.config.params.replication_factor or 1
-        )
-        return opened
+        return QdrantCollection(self.connection, name, identity, vector)
 
     def exists(self, name: str) -> bool:
         return self._is_collection(name)
@@ -121,20 +119,19 @@ class QdrantStore(Store):
             folder = place and next(each for each in (place, *place.parents) if each.exists())
             writable = folder is None or os.access(folder, os.W_OK)
             return [Check("rights", writable, f"the store is {'' if writable else 'not '}writable")]
-        need = schema.ADDED_VECTOR if in_place else schema.NEW_COLLECTION
+        need = schema.REMOVED_VECTOR if in_place else schema.NEW_COLLECTION
         fault = run_blocking(schema.version_fault(self.api, need))
         version = Check("version", not fault, fault or f"Qdrant {self.client.info().version}")
         return [version, self._rights()]
 
     def _rights(self) -> Check:
         """Qdrant tells a key's rights only by refusing, and the plan must write nothing."""
-        need = "metadata, aliases and the companion need a key with the global manage right"
         try:
             self.client.list_full_snapshots()
         except Exception as error:
             if is_forbidden(error):
-                return Check("rights", False, f"this key is limited to some collections: {need}")
-        return Check("rights", None, f"{need}; a read-only key fails at the first write")
+                return Check("rights", False, f"this key is too limited: {_NEEDS_MANAGE}")
+        return Check("rights", None, f"{_NEEDS_MANAGE}; a read-only key fails at the first write")
 
     def create(self, name: str, source: Description, layout: Layout, space: Space) -> Collection:
         own, params, user_vector = _own(source), costs.params_of(source), source.vector or ""
@@ -169,7 +166,8 @@ class QdrantStore(Store):
     def _is_collection(self, name: str) -> bool:
         check_name(name)
         known = run_blocking(real_name(self.api, name))
-        return bool(self.client.collection_exists(known))
+        with _naming_rights():
+            return bool(self.client.collection_exists(known))
 
     def _names(self) -> list[str]:
         return sorted(each.name for each in self.client.get_collections().collections)
@@ -178,7 +176,6 @@ class QdrantStore(Store):
 class _Notes(Notes):
     def __init__(self, api: Api) -> None:
         self.api = api
-        self.replicas: int | None = None
         self.made: set[str] = set()
 
     def of(self, to: str) -> KeyValue:
@@ -199,12 +196,27 @@ class _TargetNotes(Companion):
         super().__init__(notes.api, to, "note/")
         self._notes = notes
 
+    async def read(self, keys: Sequence[str]) -> dict[str, str]:
+        with _naming_rights():
+            return await super().read(keys)
+
     async def write(self, texts: Mapping[str, str], *, replace: bool = True) -> None:
-        if self.owner not in self._notes.made:
-            await self.create(self._notes.replicas)
-            await Companion(self.api, self.owner).write({_HAS_NOTES: ""})
-            self._notes.made.add(self.owner)
-        await super().write(texts, replace=replace)
+        with _naming_rights():
+            if self.owner not in self._notes.made:
+                await self.create()
+                await Companion(self.api, self.owner).write({_HAS_NOTES: ""})
+                self._notes.made.add(self.owner)
+            await super().write(texts, replace=replace)
+
+
+@contextlib.contextmanager
+def _naming_rights() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_forbidden(error):
+            raise InputError(f"the server refused this key: {_NEEDS_MANAGE}") from error
+        raise
 
 
 class _Aliases(Aliases):

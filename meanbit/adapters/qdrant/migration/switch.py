@@ -6,7 +6,7 @@ from qdrant_client import models
 
 from meanbit.adapters.contract import Move
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.stored import added_vector
+from meanbit.adapters.qdrant.stored import added_vector, schema
 from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import Entry, Record
 from meanbit.adapters.qdrant.stored.state import REFRESH_SECONDS, record_of
@@ -54,6 +54,8 @@ async def serve(api: Api, move: Move) -> list[str]:
     entry = _find(record, move.fingerprint)
     if record is None or entry is None:
         raise SpaceError(f"{name!r} does not have this migration's vector. Run migrate again")
+    if len(record.entries) > 1:
+        await schema.require_version(api, schema.REMOVED_VECTOR)
     await Companion(api, name).save_record(Record(vector=record.vector, active=entry))
     await added_vector.drop_other_vectors(api, name, [entry.name])
     if record.active is not None and record.active is not entry:
@@ -67,6 +69,7 @@ async def withdraw(api: Api, move: Move) -> list[str]:
     name, memo, older = move.target, move.memo or {}, None
     record = await _record(api, name)
     if record is not None:
+        await schema.require_version(api, schema.REMOVED_VECTOR)
         leaving = _find(record, move.fingerprint)
         older = next((entry for entry in record.entries if entry is not leaving), None)
         older = older and older.model_copy(update=memo.get("tuning") or {})

@@ -3,24 +3,54 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from qdrant_client import models
 
 from meanbit.adapters.keyvalue import KeyValue, read_space, write_space
 from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.failures import is_forbidden
+from meanbit.adapters.qdrant.stored import barriers, raised
 from meanbit.adapters.qdrant.stored.record import KEY, Record, broken
+from meanbit.core.errors import SpaceError
 from meanbit.core.space.space import Space
 
 SUFFIX = ".meanbit"
 MAX_PARTS = 2000
 # A request stays well under the server's default limit of 32 MB.
 _TEXTS_PER_REQUEST = 8
+# Qdrant puts no two replicas on one node, so a smaller cluster has fewer.
+_FEWEST_REPLICAS = 3
+# Writes go through the highest replica that is alive, so an insert-only write has one winner. An
+# awaited write returns once every replica has it or is marked dead, so any replica may be read.
+_ORDERING = models.WriteOrdering.MEDIUM
 
 
 async def real_name(api: Api, name: str) -> str:
     """The collection that a name or alias means now."""
     listed = await api.get_aliases()
     return next((a.collection_name for a in listed.aliases if a.alias_name == name), name)
+
+
+async def find_space(api: Api, name: str, fingerprint: str) -> Space | None:
+    """The Space of a collection or alias. None if the client's token may not read it."""
+    owner = await real_name(api, name)
+    try:
+        return await Companion(api, owner).load_space(fingerprint)
+    except Exception as error:
+        if not (is_forbidden(error) or (isinstance(error, SpaceError) and barriers.is_server(api))):
+            raise
+        visible = [each.name for each in (await api.get_collections()).collections]
+        if owner in visible:
+            if is_forbidden(error):
+                return None
+            raise
+    # A token for an alias is not told which collection that means, but a fingerprint is proof.
+    for each in visible:
+        if each.endswith(SUFFIX):
+            with suppress(SpaceError):
+                return await Companion(api, each.removesuffix(SUFFIX)).load_space(fingerprint)
+    return None
 
 
 class Companion(KeyValue):
@@ -35,21 +65,28 @@ class Companion(KeyValue):
         return bool(await self.api.collection_exists(self.name))
 
     async def create(self, replicas: int | None = None) -> None:
-        """Call it before the first `write`, which cannot know how many replicas to ask for."""
+        """Call it before the first `write`."""
         if await self.exists():
-            return
+            return await self._allow_lost_replicas()
         try:
-            # With one shard and strong ordering, an insert-only write has a single winner.
             await self.api.create_collection(
                 self.name,
                 vectors_config={},
                 shard_number=1,
-                replication_factor=replicas,
-                write_consistency_factor=replicas and replicas // 2 + 1,
+                replication_factor=max(replicas or 1, _FEWEST_REPLICAS),
+                write_consistency_factor=1,
             )
         except Exception:
             if not await self.exists():
                 raise
+
+    async def _allow_lost_replicas(self) -> None:
+        """Companions made by 0.2.0 refuse writes while one of two replicas is down."""
+        if barriers.is_server(self.api):
+            info = await self.api.get_collection(self.name)
+            if info.config.params.write_consistency_factor != 1:
+                lenient = models.CollectionParamsDiff(write_consistency_factor=1)
+                await self.api.update_collection(self.name, collection_params=lenient)
 
     async def read(self, keys: Sequence[str]) -> dict[str, str]:
         texts: dict[str, str] = {}
@@ -57,9 +94,7 @@ class Companion(KeyValue):
             return texts
         for start in range(0, len(keys), _TEXTS_PER_REQUEST):
             wanted = {self._id(key): key for key in keys[start : start + _TEXTS_PER_REQUEST]}
-            for point in await self.api.retrieve(
-                self.name, ids=list(wanted), consistency=models.ReadConsistencyType.MAJORITY
-            ):
+            for point in await self.api.retrieve(self.name, ids=list(wanted)):
                 if isinstance(text := (point.payload or {}).get("text"), str):
                     texts[wanted[point.id]] = text
         return texts
@@ -75,16 +110,14 @@ class Companion(KeyValue):
             await self.api.upsert(
                 self.name,
                 points=points[start : start + _TEXTS_PER_REQUEST],
-                ordering=models.WriteOrdering.STRONG,
+                ordering=_ORDERING,
                 update_mode=None if replace else models.UpdateMode.INSERT_ONLY,
             )
 
     async def delete(self, keys: Sequence[str]) -> None:
         if keys and await self.exists():
             ids = [self._id(key) for key in keys]
-            await self.api.delete(
-                self.name, points_selector=ids, ordering=models.WriteOrdering.STRONG
-            )
+            await self.api.delete(self.name, points_selector=ids, ordering=_ORDERING)
 
     async def save_space(self, space: Space) -> None:
         key = f"space/{space.fingerprint}"
@@ -103,7 +136,9 @@ class Companion(KeyValue):
     async def save_record(self, record: Record | None) -> None:
         """Set or remove the owner's metadata key, and its spare copy."""
         await self.save_spare_record(record)
-        await self.api.update_collection(self.owner, metadata={KEY: record and record.stored()})
+        metadata = {KEY: record and record.stored(), raised.KEY: None}
+        await self.api.update_collection(self.owner, metadata=metadata)
+        await barriers.await_settings(self.api, self.owner)
 
     async def save_spare_record(self, record: Record | None) -> None:
         if record is None:

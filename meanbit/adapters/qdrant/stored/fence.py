@@ -2,26 +2,36 @@
 
 Qdrant cannot write a point only if it is unchanged. So a merge raises a fence in the collection's
 metadata, waits for `LEASE_SECONDS`, and only then reads and writes. A wrapper that has seen no new
-fence within that time knows that the merge's read will show its write. Otherwise it waits for the
+mark within that time knows that the merge's read will show its write. Otherwise it waits for the
 fence to come down, and sends the write again.
+
+So that wrappers need not look that often, a merge first posts that it is near, and waits for
+`QUIET_LEASE_SECONDS`.
 """
 
 import contextlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from qdrant_client import models
 
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.failures import is_transient
+from meanbit.adapters.qdrant.stored import barriers
 
 T = TypeVar("T")
 
 KEY = "meanbit-fence"
 LEASE_SECONDS = 0.2
-HOLD_SECONDS = 30.0
-"""After this long a fence counts as down, in case its merge was killed."""
+QUIET_LEASE_SECONDS = 5.0
+"""A wrapper reads the metadata this often anyway."""
+HOLD_SECONDS = 20.0
+"""A wrapper waits this long at one fence, in case its merge was killed."""
+FORGET_SECONDS = 1200.0
+"""An older mark is ignored. Only this needs two machines' clocks, and they may differ by half."""
 
 
 class Sighting(NamedTuple):
@@ -29,55 +39,87 @@ class Sighting(NamedTuple):
 
     at: float
     token: str | None
-    until: float
+    state: str
 
     @classmethod
     def of(cls, info: models.CollectionInfo, at: float) -> "Sighting":
         match (info.config.metadata or {}).get(KEY):
-            case {"token": str(token), "until": float(until) | int(until)}:
-                return cls(at, token, until)
-        return cls(at, None, 0)
-
-    @property
-    def is_up(self) -> bool:
-        return time.time() < self.until
+            case {"token": str(token), "state": str(state), "posted": int(posted)}:
+                return cls(at, token, state if time.time() - posted < FORGET_SECONDS else "over")
+        return cls(at, None, "over")
 
 
-async def look(api: Api, name: str) -> Sighting:
-    at = time.monotonic()
-    return Sighting.of((await api.get_collection(name)), at)
+class Sightings:
+    """A wrapper's side."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, Sighting] = {}
+        self._deadlines: dict[str | None, float] = {}
+
+    async def respect(self, api: Api, name: str, write: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a write until no fence has stood while it ran."""
+        before = self.latest.get(name) or await self._look(api, name)
+        while True:
+            while self._holds(before):
+                await api.pause(LEASE_SECONDS / 4)
+                before = await self._look(api, name)
+            reply = await write()
+            after = max(self.latest.get(name, before), before, key=lambda each: each.at)
+            quiet = after.state == "over" and barriers.is_server(api)
+            if time.monotonic() - after.at >= (QUIET_LEASE_SECONDS if quiet else LEASE_SECONDS):
+                try:
+                    after = await self._look(api, name)
+                except Exception as error:
+                    # Another shard may be down, and then no merge can start.
+                    if not (quiet and is_transient(error)):
+                        raise
+            if after.token == before.token:
+                return reply
+            before = after
+
+    def _holds(self, sighting: Sighting) -> bool:
+        if sighting.state != "up":
+            return False
+        now = time.monotonic()
+        return now < self._deadlines.setdefault(sighting.token, now + HOLD_SECONDS)
+
+    async def _look(self, api: Api, name: str) -> Sighting:
+        at = time.monotonic()
+        self.latest[name] = sighting = Sighting.of(await api.get_collection(name), at)
+        return sighting
 
 
-async def respecting(
-    api: Api, sightings: dict[str, Sighting], name: str, write: Callable[[], Awaitable[T]]
-) -> T:
-    """Repeat a write until no fence has stood while it ran."""
-    before = sightings.get(name) or (await look(api, name))
-    while True:
-        while before.is_up:
-            await api.pause(LEASE_SECONDS / 4)
-            before = await look(api, name)
-        reply = await write()
-        after = sightings.get(name, before)
-        if time.monotonic() - after.at >= LEASE_SECONDS or after.at < before.at:
-            after = await look(api, name)
-        sightings[name] = after
-        if after.token == before.token:
-            return reply
-        before = after
+class Fences:
+    """A merge's side."""
 
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._posted: dict[str, float] = {}
 
-@contextlib.contextmanager
-def raised(client: Any, name: str) -> Iterator[None]:
-    token = uuid.uuid4().hex
+    @contextlib.contextmanager
+    def raised(self, name: str) -> Iterator[Callable[[], bool]]:
+        """Gives a function that tells whether there is still time to write."""
+        api = self._api
+        announced = time.monotonic() - self._posted.get(name, -FORGET_SECONDS) < FORGET_SECONDS / 2
+        if barriers.is_server(api) and not announced:
+            self._post(name, "near")
+            time.sleep(QUIET_LEASE_SECONDS)
+        self._posted[name] = began = time.monotonic()
+        try:
+            self._post(name, "up")
+            time.sleep(LEASE_SECONDS)
+            run_blocking(barriers.await_writes(api, name, api.client.get_collection(name)))
+            yield lambda: time.monotonic() - began < HOLD_SECONDS / 2
+        finally:
+            self._post(name, "near")
 
-    def post(until: float) -> None:
-        client.update_collection(name, metadata={KEY: {"token": token, "until": until}})
+    def finish(self, name: str) -> None:
+        """A mark stays, so that a slow write still learns of this merge."""
+        if name in self._posted:
+            self._post(name, "over")
+            del self._posted[name]
 
-    post(time.time() + HOLD_SECONDS)
-    try:
-        time.sleep(LEASE_SECONDS)
-        yield
-    finally:
-        # The token stays, so that a slow write still learns of this fence.
-        post(0)
+    def _post(self, name: str, state: Literal["near", "up", "over"]) -> None:
+        mark = {"token": uuid.uuid4().hex, "state": state, "posted": int(time.time())}
+        self._api.client.update_collection(name, metadata={KEY: mark})
+        run_blocking(barriers.await_settings(self._api, name))

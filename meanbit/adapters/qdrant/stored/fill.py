@@ -9,6 +9,7 @@ import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
+from meanbit.adapters.qdrant.stored import schema
 from meanbit.adapters.qdrant.stored.points import stored_matrix
 from meanbit.adapters.qdrant.stored.state import AddedVector, Setup
 from meanbit.core.arrays.exact import lengths
@@ -18,6 +19,8 @@ from meanbit.core.errors import CheckFailed
 from meanbit.core.space.transform import needs_direction
 
 PAGE = 256
+# A number takes about 21 bytes as JSON, and the server refuses a request over 32 MB.
+VALUES_PER_REQUEST = 800_000
 _FLOAT16_STEP = float(np.finfo(np.float16).eps)
 # Shares of a vector's length: float32 arithmetic, and originals that the collection rounds itself.
 _NOISE = 1e-6
@@ -100,23 +103,33 @@ async def drop_outdated(api: Api, setup: Setup, method: str, sent: dict[str, Any
     ]
     if method == "update_vectors":
         updates.append((sent["points"], sent.get("shard_key_selector")))
-    for ours, (points, shard_key) in itertools.product(setup.written, updates):
-        ids = [p.id for p in points if ours.user_vector in p.vector and ours.name not in p.vector]
-        if ids:
+    user_vector = setup.user_vector
+    for ours, (points, shard_key) in itertools.product(setup.our_names, updates):
+        if ids := [p.id for p in points if user_vector in p.vector and ours not in p.vector]:
             only = models.Filter(must=[models.HasIdCondition(has_id=ids)])
-            removal = {"vectors": [ours.name], "points": only, "shard_key_selector": shard_key}
-            await api.delete_vectors(setup.name, **removal)
+            await api.delete_vectors(
+                setup.name, vectors=[ours], points=only, shard_key_selector=shard_key
+            )
+
+
+def batch_limit(config: models.CollectionConfig, values: int, most: int) -> int:
+    """How many points of this many numbers one request may read or write."""
+    limits = schema.limits_of(config)
+    allowed = limits.max_query_limit or most, limits.upsert_max_batchsize or most
+    return min(max(1, VALUES_PER_REQUEST // values), most, *allowed)
 
 
 async def pages(
     api: Api, name: str, vectors: list[str], only: models.Filter | None = None
 ) -> AsyncIterator[list[Any]]:
+    config = (await api.get_collection(name)).config
+    size = batch_limit(config, schema.dense_vectors(config.params.vectors)[vectors[0]].size, PAGE)
     cursor = None
     while True:
         points, cursor = await api.scroll(
             name,
             scroll_filter=only,
-            limit=PAGE,
+            limit=size,
             offset=cursor,
             with_payload=False,
             with_vectors=vectors,

@@ -1,6 +1,7 @@
 """A collection as a wrapper knows it, and the cache that keeps that knowledge current."""
 
 import copy
+import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,9 +13,9 @@ import numpy as np
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.failures import is_transient
-from meanbit.adapters.qdrant.stored import fence, schema
-from meanbit.adapters.qdrant.stored.companion import Companion, real_name
+from meanbit.adapters.qdrant.failures import is_overload, is_refusal, is_transient
+from meanbit.adapters.qdrant.stored import barriers, fence, raised, schema
+from meanbit.adapters.qdrant.stored.companion import SUFFIX, find_space
 from meanbit.adapters.qdrant.stored.record import (
     KEY,
     MAX_CANDIDATES,
@@ -25,7 +26,7 @@ from meanbit.adapters.qdrant.stored.record import (
 )
 from meanbit.core.arrays.exact import lengths
 from meanbit.core.checks import Floats, refuses_zero
-from meanbit.core.errors import InputError
+from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.recall.guard import KeepingWatch
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
@@ -35,7 +36,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_log = logging.getLogger("meanbit")
+_warned: set[str] = set()
+
 REFRESH_SECONDS = 5.0
+_LAG_SECONDS = 0.2
 _CENTRAL = 0.8
 _MAX_CACHED = 10_000
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
@@ -111,8 +116,17 @@ class Setup:
     limits: models.StrictModeConfigOutput = field(default_factory=models.StrictModeConfigOutput)
     most_scanned: int = 0
     """Qdrant scores this many points that match a filter one by one. Past it, it walks a graph."""
-    may_have_strays: bool = True
     info: models.CollectionInfo | None = None
+
+    @property
+    def defers_writes(self) -> bool:
+        """Whether an awaited write waits for its points to be indexed."""
+        return bool(self.info and self.info.config.optimizer_config.prevent_unoptimized)
+
+    @property
+    def our_names(self) -> list[str]:
+        """Also where `written` is empty because the Space may not be read."""
+        return [entry.name for entry in self.record.entries] if self.record else []
 
     @property
     def space(self) -> Space | None:
@@ -131,19 +145,13 @@ def record_of(name: str, info: models.CollectionInfo) -> Record | None:
         if any(fingerprint_in(each) for each in vectors):
             raise broken(name, f"it has a vector of meanbit's but no {KEY!r} metadata")
         return None
-    record = Record.parse(name, stored)
+    record = raised.laid_over(Record.parse(name, stored), info)
     if record.vector not in vectors or (record.active and record.active.name not in vectors):
         raise broken(name, "its metadata describes vectors that it does not have")
     if record.next and record.next.name not in vectors:
         # The record is written before a vector is added, and after one is removed.
         return record.changed(next=None)
     return record
-
-
-async def has_strays(api: Api, name: str, ours: AddedVector, consistency: Any = None) -> bool:
-    """Qdrant's quick, inexact counts cannot tell: a deleted point hides a stray from them."""
-    look = {"scroll_filter": ours.lacking, "with_payload": False, "consistency": consistency}
-    return bool((await api.scroll(name, limit=1, **look))[0])
 
 
 @dataclass
@@ -161,7 +169,7 @@ class Context:
     watches: dict[Hashable, KeepingWatch] = field(default_factory=dict)
     lookouts: dict[Hashable, Any] = field(default_factory=dict)
     _setups: dict[str, tuple[float, Setup]] = field(default_factory=dict)
-    _fences: dict[str, fence.Sighting] = field(default_factory=dict)
+    _fences: fence.Sightings = field(default_factory=fence.Sightings)
     _spaces: WeakValueDictionary[str, Space] = field(default_factory=WeakValueDictionary)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -185,53 +193,78 @@ class Context:
         expiry, setup = self._setups.get(name, (0.0, None))
         now = time.monotonic()
         if setup is None or fresh or now >= expiry:
-            setup = await self._load(name)
+            try:
+                setup = await self._load_settled(name)
+            except Exception as error:
+                # Reading the settings needs every shard, which the call itself may not.
+                if setup is None or fresh or not is_transient(error):
+                    raise
             if len(self._setups) >= _MAX_CACHED:
                 self._setups.clear()
-                self._fences.clear()
+                self._fences.latest.clear()
             self._setups[name] = (now + self.refresh, setup)
         return setup
 
-    async def attempt(
+    async def attempt(self, name: str, search: Callable[[Setup], Awaitable[T]]) -> T:
+        """If the server refuses our form of a search, the user's own gives original scores too."""
+        try:
+            return await self._in_current_space(name, search)
+        except Exception as error:
+            _, setup = self._setups.get(name, (0.0, Setup(name)))
+            if not (is_refusal(error) and setup.active and setup.active.entry.scores == "original"):
+                raise
+            cause = error
+        reply = await search(Setup(name))
+        _warn_of_fallback(name, f"the server refused our form of a search: {cause}")
+        return reply
+
+    async def write(
         self, name: str, job: Callable[[Setup], Awaitable[T]], *, fresh: bool = False
     ) -> T:
+        await self.setup(name, fresh=fresh)
+        return await self.past_merges(name, lambda: self._in_current_space(name, job))
+
+    def past_merges(self, name: str, write: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        return write() if self.sole_user else self._fences.respect(self.api, name, write)
+
+    async def _in_current_space(self, name: str, job: Callable[[Setup], Awaitable[T]]) -> T:
         """Run `job`, and once more if it failed because the collection's Space had changed."""
-        setup = await self.setup(name, fresh=fresh)
+        setup = await self.setup(name)
         try:
             return await job(setup)
         except Exception as error:
-            if is_transient(error):
+            if is_overload(error):
                 raise
             current = await self.setup(name, fresh=True)
             if current.record == setup.record:
                 raise
         return await job(current)
 
-    async def write(
-        self, name: str, job: Callable[[Setup], Awaitable[T]], *, fresh: bool = False
-    ) -> T:
-        """`attempt`, for a job that writes."""
-        await self.setup(name, fresh=fresh)
-        return await self.past_merges(name, lambda: self.attempt(name, job))
-
-    def past_merges(self, name: str, write: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        return write() if self.sole_user else fence.respecting(self.api, self._fences, name, write)
+    async def _load_settled(self, name: str) -> Setup:
+        """Loading takes several requests, between which a switch may come, or a node catch up."""
+        try:
+            return await self._load(name)
+        except SpaceError:
+            if not barriers.is_server(self.api):
+                raise
+        await self.api.pause(_LAG_SECONDS)
+        return await self._load(name)
 
     async def _load(self, name: str) -> Setup:
         asked = time.monotonic()
         info = await self.api.get_collection(name)
-        self._fences[name] = fence.Sighting.of(info, asked)
+        self._fences.latest[name] = fence.Sighting.of(info, asked)
         record = record_of(name, info)
         if record is None:
             return Setup(name)
         vectors = schema.dense_vectors(info.config.params.vectors)
         written = []
         for entry in record.entries:
-            space = self._spaces.get(entry.fingerprint)
+            known = self._spaces.get(entry.fingerprint)
+            space = known or await find_space(self.api, name, entry.fingerprint)
             if space is None:
-                owner = await real_name(self.api, name)
-                space = await Companion(self.api, owner).load_space(entry.fingerprint)
-                self._spaces[entry.fingerprint] = space
+                return _without_space(name, record)
+            self._spaces[entry.fingerprint] = space
             expected = Entry.of(space)
             if (entry.mean, entry.scores) != (expected.mean, expected.scores):
                 raise broken(name, "its metadata and its Space disagree")
@@ -242,12 +275,6 @@ class Context:
             rounded = schema.datatype(vectors[record.vector]) != "float32"
             written.append(AddedVector(entry, space, record.vector, rounded))
         active, limits = written[0] if record.active else None, schema.limits_of(info.config)
-        may_have_strays = True
-        # Even wrapped writers leave our vector out where it cannot stand for a point.
-        if active and self.unwrapped_writers is False and not limits.require_tenant_filter:
-            may_have_strays = active.entry.scores == "original" and (
-                await has_strays(self.api, name, active)
-            )
         return Setup(
             name,
             record,
@@ -256,6 +283,23 @@ class Context:
             PendingSpace.from_json(record.pending) if record.pending else None,
             limits,
             schema.most_scanned(info.config, record.vector),
-            may_have_strays,
             info,
         )
+
+
+def _without_space(name: str, record: Record) -> Setup:
+    """Such a client searches the user's vector, and writes points that lack ours."""
+    need = (
+        f"its token needs read access to {name + SUFFIX!r}, or for an alias to the companion of "
+        "the collection that the alias means"
+    )
+    if record.active and record.active.scores == "centred":
+        raise SpaceError(f"this client cannot give the centred scores of {name!r}: {need}")
+    _warn_of_fallback(name, need)
+    return Setup(name, record)
+
+
+def _warn_of_fallback(name: str, cause: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        _log.warning("searching %r without its codes, which is slower: %s", name, cause)

@@ -16,8 +16,9 @@ async def freeze_if_ready(context: Context, setup: Setup, written: Floats) -> No
     """Called after a write that has succeeded, which a failure here must not call into doubt."""
     assert setup.pending is not None and setup.record is not None and setup.record.stream
     stream, first = setup.record.stream, FreezeSchedule(setup.pending).next_attempt(0)
+    exact = setup.limits.search_allow_exact is not False
     try:
-        count = (await context.api.count(setup.name)).count
+        count = (await context.api.count(setup.name, exact=exact)).count
         if count >= context.next_freeze_attempt.get(stream, first):
             context.next_freeze_attempt[stream] = count + count // 4  # Stands if this one fails.
             await _freeze(context, setup.name, count, written)

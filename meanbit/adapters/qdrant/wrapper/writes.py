@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from qdrant_client import models
 
+from meanbit.adapters.qdrant.failures import is_too_large
 from meanbit.adapters.qdrant.stored import fill
 from meanbit.adapters.qdrant.stored import points as shapes
 from meanbit.adapters.qdrant.stored.schema import as_model
 from meanbit.adapters.qdrant.stored.state import Context, Setup
-from meanbit.adapters.qdrant.wrapper import admin, guard
+from meanbit.adapters.qdrant.wrapper import admin, guard, splitting
 from meanbit.adapters.qdrant.wrapper.stream import freeze_if_ready
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError
@@ -22,6 +23,7 @@ Arguments = dict[str, Any]
 CHUNK = 2048
 # A parallel upload starts its processes again for each chunk.
 _PARALLEL_CHUNK = 32_768
+_CLIENTS_BATCH = 64
 
 
 @dataclass
@@ -33,6 +35,8 @@ class _Attempt:
     carried: list[Floats] = field(default_factory=list)
 
     def attach(self, structs: Sequence[Any], first: int = 0) -> Iterator[dict[str, Any]]:
+        if not (self.setup.written or self.setup.pending):
+            return map(shapes.by_name, structs)
         return shapes.attach(self.context, self.setup, structs, first, self.carried)
 
 
@@ -112,14 +116,20 @@ async def _write(
 ) -> Any:
     async def job(setup: Setup) -> tuple[Any, _Attempt]:
         attempt = _Attempt(context, setup)
-        changes = (rewrite(attempt)) if setup.written or setup.pending else {}
-        if setup.written:
-            # The server acknowledges an unawaited write before it looks at the vectors' names,
-            # so one made under a replaced Space would be lost in silence.
-            changes["wait"] = True
-        reply = await getattr(context.api, method)(name, **{**arguments, **changes})
-        if setup.written:
-            await fill.drop_outdated(context.api, setup, method, arguments | changes)
+        if setup.record is None:
+            return await getattr(context.api, method)(name, **arguments), attempt
+        sent = arguments | rewrite(attempt)
+        # The server acknowledges an unawaited write before it looks at the vectors' names, so one
+        # made under a replaced Space would be lost in silence. We wait, or else look afterwards.
+        hasty = setup.defers_writes and not sent.get("wait", method != "upload_points")
+        if setup.our_names and not hasty:
+            sent["wait"] = True
+        reply = await _send(context, setup, method, sent)
+        await fill.drop_outdated(context.api, setup, method, sent)
+        if hasty:
+            current = await context.setup(name, fresh=True)
+            if set(setup.our_names).difference(current.our_names):
+                return await job(current)
         return reply, attempt
 
     reply, done = await context.write(name, job, fresh=fresh)
@@ -132,6 +142,17 @@ async def _write(
     return reply
 
 
+async def _send(context: Context, setup: Setup, method: str, sent: Arguments) -> Any:
+    if setup.written and method != "delete_vectors":
+        # Each vector of ours is about as long as the user's.
+        values = (1 + len(setup.written)) * setup.written[0].space.width
+        most = max(1, fill.VALUES_PER_REQUEST // values)
+        if method != "upload_points":
+            return await splitting.send(context.api, method, setup.name, sent, most)
+        sent = sent | {"batch_size": min(sent.get("batch_size", _CLIENTS_BATCH), most)}
+    return await getattr(context.api, method)(setup.name, **sent)
+
+
 async def _upload(context: Context, name: str, points: Iterable[Any], options: Arguments) -> Any:
     """Upload in chunks, so that a lazy iterable stays lazy and a chunk can be sent again."""
     size = max(options.get("batch_size", 1), CHUNK)
@@ -141,7 +162,15 @@ async def _upload(context: Context, name: str, points: Iterable[Any], options: A
         def rewrite(attempt: _Attempt, chunk: Any = chunk, first: int = number * size) -> Arguments:
             return {"points": (_listed(attempt, models.PointStruct, chunk, first))}
 
-        await _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
+        while True:
+            try:
+                await _write(context, "upload_points", name, {**options, "points": chunk}, rewrite)
+                break
+            except Exception as error:
+                smaller = min(options.get("batch_size", _CLIENTS_BATCH), len(chunk)) // 2
+                if not (smaller and is_too_large(error)):
+                    raise
+                options = options | {"batch_size": smaller}
 
 
 def _chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -201,7 +230,7 @@ def _upserted(attempt: _Attempt, points: Any) -> list[Any]:
 
 def _with_ours(setup: Setup, names: Iterable[str]) -> list[str]:
     listed = list(names)
-    return listed + [ours.name for ours in setup.written if setup.user_vector in listed]
+    return listed + (setup.our_names if setup.user_vector in listed else [])
 
 
 def _operation(attempt: _Attempt, operation: Any) -> Any:
