@@ -12,7 +12,7 @@ from integration.chroma.support import assert_exact, names
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.api import Api, RawCollection
-from meanbit.adapters.chroma.layouts.compact import change_log, follower
+from meanbit.adapters.chroma.layouts.compact.in_records import change_log, follower
 from meanbit.adapters.chroma.stored import notes
 from meanbit.adapters.registry import open_store
 

@@ -13,7 +13,7 @@ from chromadb.types import Collection as Model
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.api import Api, RawCollection, Reply, Write, only, rows_of
 from meanbit.adapters.chroma.layouts.base import to_distances
-from meanbit.adapters.chroma.layouts.compact.search import Compact
+from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
 from meanbit.adapters.chroma.migration.float_metadata import mend_floats
 from meanbit.adapters.chroma.migration.metric import true_metric
 from meanbit.adapters.chroma.stored.fence import Fence

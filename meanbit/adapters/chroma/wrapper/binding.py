@@ -8,7 +8,7 @@ from meanbit.adapters.chroma._internals import kept_with
 from meanbit.adapters.chroma.api import Api, RawCollection
 from meanbit.adapters.chroma.layouts.base import Upgraded
 from meanbit.adapters.chroma.layouts.centred import Centred
-from meanbit.adapters.chroma.layouts.compact.search import Compact
+from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
 from meanbit.adapters.chroma.stored.companion import REPAIR, Companion
 from meanbit.adapters.chroma.stored.settings import MARK, PENDING
 from meanbit.core.errors import SpaceError

@@ -9,7 +9,7 @@ from chromadb.types import Collection as Model
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import _internals
 from meanbit.adapters.chroma.api import Api
-from meanbit.adapters.chroma.layouts.compact.search import Compact
+from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
 from meanbit.adapters.chroma.wrapper.gateway import Gateway, WrapOptions
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space

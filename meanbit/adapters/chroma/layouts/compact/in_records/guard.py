@@ -13,7 +13,7 @@ from meanbit.core.checks import Floats
 from meanbit.core.recall import guard
 
 if TYPE_CHECKING:
-    from meanbit.adapters.chroma.layouts.compact.search import Compact
+    from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
 
 _log = logging.getLogger("meanbit")
 _MOST_CANDIDATES = 2000  # For ten hits. Each is a record to read.

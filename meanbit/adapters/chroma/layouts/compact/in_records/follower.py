@@ -8,8 +8,8 @@ from typing import Any
 from chromadb.errors import NotFoundError
 
 from meanbit.adapters.chroma.api import RawCollection, Reply, Write
-from meanbit.adapters.chroma.layouts.compact.change_log import ChangeLog, Lease
-from meanbit.adapters.chroma.layouts.compact.replica import Replica
+from meanbit.adapters.chroma.layouts.compact.in_records.change_log import ChangeLog, Lease
+from meanbit.adapters.chroma.layouts.compact.in_records.replica import Replica
 from meanbit.adapters.chroma.stored.companion import REPAIR, Companion, StoredTuning
 from meanbit.adapters.chroma.stored.records import STAMP, CompactForm, damage
 from meanbit.core.checks import slices

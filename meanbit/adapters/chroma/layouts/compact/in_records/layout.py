@@ -8,9 +8,9 @@ import numpy as np
 
 from meanbit.adapters.chroma.api import RawCollection, Reply, Write, only
 from meanbit.adapters.chroma.layouts.base import Upgraded, to_distances
-from meanbit.adapters.chroma.layouts.compact.follower import Follower
-from meanbit.adapters.chroma.layouts.compact.guard import Guard
-from meanbit.adapters.chroma.layouts.compact.replica import Shortlist
+from meanbit.adapters.chroma.layouts.compact.in_records.follower import Follower
+from meanbit.adapters.chroma.layouts.compact.in_records.guard import Guard
+from meanbit.adapters.chroma.layouts.compact.in_records.replica import Shortlist
 from meanbit.adapters.chroma.stored.companion import Companion, Origin, StoredTuning
 from meanbit.adapters.chroma.stored.records import CompactForm
 from meanbit.core.arrays.exact import similarity, top_k, unit

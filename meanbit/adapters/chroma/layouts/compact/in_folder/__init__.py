@@ -1,0 +1,1 @@
+"""Codes and vectors in an `Index` inside an embedded store's folder."""
