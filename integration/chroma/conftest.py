@@ -37,7 +37,7 @@ def layout(request):
 
 @pytest.fixture
 def space(layout, spaces):
-    return spaces[layout]
+    return spaces["compact" if layout == "servable" else layout]
 
 
 @pytest.fixture(scope="session")

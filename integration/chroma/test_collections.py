@@ -17,6 +17,7 @@ from pydantic import create_model
 import meanbit
 from integration.chroma import support
 from integration.chroma.support import assert_exact, names
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import WrappedClient, wrap
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.wrapper.binding import opened
@@ -125,7 +126,7 @@ def test_a_newer_format_and_foreign_metadata_are_refused(plain, spaces):
     plain.get_collection(one.name).modify(metadata=plain.get_collection(two.name).metadata)
     with pytest.raises(SpaceError, match="different Space"):
         afresh(plain).get_collection(one.name)
-    companion(plain, two).update(["origin"], metadatas=[{"0": '{"format": 2}'}])
+    companion(plain, two).update(["origin"], metadatas=[{"0": '{"format": 3}'}])
     with pytest.raises(SpaceError, match="Upgrade meanbit"):
         afresh(plain).get_collection(two.name)
 
@@ -219,6 +220,8 @@ def test_chroma_clouds_quotas_hold_at_1536_dimensions(plain, layout, cone, monke
         assert len(arguments.get("ids") or ()) <= 300
         for record in filter(None, arguments.get("metadatas") or ()):
             assert len(record) <= 32 and all(len(str(v)) <= 4096 for v in record.values())
+        assert len(arguments.get("query_embeddings") or ()) <= 20
+        assert len((arguments.get("where") or {}).get("~mbt", {}).get("$in", ())) <= 8
         reply = await call(api, method, **arguments)
         assert method != "_get" or len(reply["ids"]) <= 300
         return reply
@@ -229,6 +232,19 @@ def test_chroma_clouds_quotas_hold_at_1536_dimensions(plain, layout, cone, monke
     docs = afresh(plain).get_collection("docs")
     assert docs.query(vectors[398:], n_results=1)["ids"] == [["398"], ["399"]]
     assert sum("mean:float16" in key for key in plain.get_collection("docs").metadata) == 16
+
+    first = docs._gateway.state
+    other = afresh(plain).get_collection("docs")
+    for row in range(10):
+        other.upsert([f"new {row}"], -vectors[row])
+    reply = run_blocking(first.query(-vectors[:10], 1, [], 0))
+    assert reply["ids"] == [[f"new {row}"] for row in range(10)]
+    if layout == "centred":
+        stream = meanbit.PendingSpace(1536, scores="centred", codec=None, min_rows=50, max_rows=50)
+        wrap(plain).create_collection("stream", space=stream).add(names(50), vectors[:50])
+        with pytest.raises(InputError, match="Cloud allows 4,096"):
+            wide = meanbit.PendingSpace(4096, scores="centred", codec=None)
+            wrap(plain).create_collection("wide", space=wide)
 
 
 def test_the_monitor_sees_writes_and_scores(plain, space, rows, queries):

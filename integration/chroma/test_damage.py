@@ -1,4 +1,4 @@
-"""An unwrapped client's metadata updates harm one record at most, and never unnoticed."""
+"""Where records hold vectors, an unwrapped update harms one at most, and never unnoticed."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def assert_confined_then_mend(docs, vectors):
 @pytest.mark.parametrize("loaded", [False, True])
 def test_compact_searches_leave_damaged_records_out_and_name_them(plain, vectors, caplog, loaded):
     space = meanbit.fit(vectors, scores="original")
-    docs = wrap(plain).create_collection("docs", space=space)
+    docs = wrap(plain, servable=True).create_collection("docs", space=space)
     docs.add(names(COUNT), vectors)
     if loaded:
         docs.warm()
@@ -59,7 +59,7 @@ def test_compact_searches_leave_damaged_records_out_and_name_them(plain, vectors
 def test_a_projection_still_finds_damaged_records(plain, vectors):
     projection = meanbit.Projection("pca", 16)
     space = meanbit.fit(vectors, scores="centred", codec=None, projection=projection)
-    docs = wrap(plain).create_collection("docs", configuration=GRAPH, space=space)
+    docs = wrap(plain, servable=True).create_collection("docs", configuration=GRAPH, space=space)
     docs.add(names(COUNT), vectors)
     harm(plain)
     assert_exact(docs.query(vectors[:5]), space, vectors[:5], vectors, 10)
@@ -68,7 +68,7 @@ def test_a_projection_still_finds_damaged_records(plain, vectors):
 
 def test_a_stream_freezes_around_damaged_records(plain, layout, vectors):
     plan = meanbit.PendingSpace(DIM, **LAYOUTS[layout])
-    docs = wrap(plain).create_collection("docs", configuration=GRAPH, space=plan)
+    docs = wrap(plain, servable=True).create_collection("docs", configuration=GRAPH, space=plan)
     docs.add(names(COUNT), vectors)
     harm(plain)
     bare = plain.get_collection("docs")
@@ -86,7 +86,7 @@ def test_a_stream_freezes_around_damaged_records(plain, layout, vectors):
 def test_migration_names_damage_and_never_spreads_it(plain, vectors):
     source = plain.create_collection("docs", metadata={"hnsw:space": "ip"})
     source.add(names(COUNT), vectors)
-    steps.migrate(plain, "docs", scores="original", to="docs-v2")
+    steps.migrate(wrap(plain, servable=True), "docs", scores="original", to="docs-v2")
     steps.cutover(plain, "docs")
     harm(plain)
     opened(wrap(plain)._api).clear()

@@ -124,13 +124,13 @@ def test_a_collection_made_with_a_space_can_be_tuned(plain, spaces, rows, cone):
     docs = wrap(plain, refresh=0).create_collection("docs", space=spaces["compact"])
     docs.add(names(600), rows)
     steps.tune(plain, "docs", queries=cone(100, 32, seed=2))
-    assert docs._client.state.candidates(10, 600) < 100
+    assert open_store(plain).open("docs").tuning.candidates(10) < 100
 
 
 def test_copies_mislead_neither_verify_nor_tune(plain, cone):
     vectors, queries = np.repeat(cone(100, 32), 12, 0), cone(150, 32, 1)
     plain.create_collection("docs").add([str(row) for row in range(1200)], vectors)
-    steps.migrate(plain, "docs", scores="original", to="docs-v2", code_bytes=6)
-    open_store(plain).open("docs-v2").set_candidates(11, 10)
+    steps.migrate(wrap(plain, servable=True), "docs", scores="original", to="docs-v2", code_bytes=6)
+    open_store(plain).open("docs-v2").tuning.set_candidates(11, 10)
     assert [found.kind for found in steps.verify(plain, "docs").differences] == ["recall"]
     assert steps.tune(plain, "docs").ok and steps.verify(plain, "docs", queries=queries).ok

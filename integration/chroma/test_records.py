@@ -15,7 +15,6 @@ from chromadb.errors import InvalidArgumentError
 import meanbit
 from integration.chroma import support
 from integration.chroma.support import Hashed, assert_exact, names
-from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.stored.settings import DISTANCES
 from meanbit.adapters.registry import open_store
@@ -36,9 +35,22 @@ def fill(collection, rows):
     return collection
 
 
+@pytest.fixture(params=["centred", "compact", "servable"])
+def layout(request):
+    return request.param
+
+
 @pytest.fixture
-def docs(plain, space, rows):
-    return fill(wrap(plain).create_collection("docs", configuration=GRAPH, space=space), rows)
+def client(plain, layout):
+    return wrap(plain, servable=layout == "servable")
+
+
+@pytest.fixture
+def docs(client, space, rows):
+    return fill(client.create_collection("docs", configuration=GRAPH, space=space), rows)
+
+
+either_place = pytest.mark.parametrize("layout", ["compact", "servable"])
 
 
 def assert_same(ours, theirs):
@@ -92,9 +104,9 @@ def test_filters_give_the_true_top_k(docs, space, rows, queries):
 def test_a_broad_filter_is_right_even_far_from_the_query(plain, spaces, cone):
     space, vectors, query = spaces["compact"], cone(2000, 32), cone(1, 32, seed=1)
     ranks = np.argsort(np.argsort(-space.score(query, vectors)[0]))
-    docs = wrap(plain).create_collection("docs", space=space)
+    docs = wrap(plain, servable=True).create_collection("docs", space=space)
     docs.add(names(2000), vectors, [{"odd": int(r % 2), "far": int(r > 900)} for r in ranks])
-    run_blocking(docs._client.state.set_candidates(30, 5))
+    open_store(plain).open("docs").tuning.set_candidates(30, 5)
     for key, kept in [("far", ranks > 900), ("odd", ranks % 2 == 1)]:
         ids = [str(row) for row in np.flatnonzero(kept)]
         reply = docs.query(query, n_results=5, where={key: 1})
@@ -106,19 +118,20 @@ def test_a_query_among_more_near_copies_than_candidates_looks_further(plain, con
     space = meanbit.fit(vectors, scores="original", metric="euclid")
     near = vectors[0] + 0.002 * np.random.default_rng(0).standard_normal((93, 32), np.float32)
     vectors, queries = np.vstack([vectors, near[3:]]), near[:3]
-    docs = wrap(plain).create_collection("docs", space=space)
+    docs = wrap(plain, servable=True).create_collection("docs", space=space)
     docs.add(names(1090), vectors)
-    run_blocking(docs._client.state.set_candidates(30, 5))
+    open_store(plain).open("docs").tuning.set_candidates(30, 5)
     assert_exact(docs.query(queries, n_results=5), space, queries, vectors, 5)
 
 
 @pytest.mark.parametrize("metric", ["dot", "euclid"])
-def test_rows_that_codes_cannot_place_are_found(plain, cone, metric):
+@either_place
+def test_rows_that_codes_cannot_place_are_found(plain, client, cone, metric):
     vectors, probes = cone(1500, 32), cone(8, 32, seed=1)
     space = meanbit.fit(vectors, scores="original", metric=metric)
     vectors[17] *= 1e4
     vectors[::30, 5] = probes[:3, 5] = 1000
-    docs = wrap(plain).create_collection("docs", space=space)
+    docs = client.create_collection("docs", space=space)
     docs.add(names(1500), vectors)
     docs.warm()
     vectors[[30, 31]] = vectors[[31, 30]]
@@ -160,6 +173,7 @@ def test_writes_keep_chromas_meaning(docs, space, rows, queries):
     assert_exact(docs.query(probes), space, probes, now, 10, ids)
 
 
+@pytest.mark.parametrize("layout", ["centred", "compact"])
 def test_text_goes_through_the_embedding_function(plain, layout):
     texts = [f"text {n}" for n in range(80)]
     vectors = np.array(Hashed()(texts), np.float32)
@@ -205,8 +219,8 @@ def test_a_batch_past_chromas_limit_is_split(plain, spaces, cone):
     assert docs.get()["ids"] == [str(count - 1)]
 
 
-def test_an_unwrapped_client_fails_loudly_even_when_empty(plain, space, rows):
-    wrap(plain).create_collection("docs", space=space)
+def test_an_unwrapped_client_fails_loudly_even_when_empty(plain, client, space, rows):
+    client.create_collection("docs", space=space)
     bare = plain.get_collection("docs")
     for call in (lambda: bare.add(["a"], rows[:1]), lambda: bare.query(rows[:1])):
         with pytest.raises(InvalidArgumentError, match="dimension"):
@@ -275,6 +289,7 @@ def test_zero_vectors_get_chromas_distances(plain, rows, queries):
             np.testing.assert_allclose(docs.query(probes)["distances"], wanted, 1e-5, 1e-5)
 
 
+@pytest.mark.parametrize("layout", ["centred", "compact"])
 async def test_the_async_client_gives_the_same(connect, space, rows, queries):
     plain = connect()
     client = wrap(

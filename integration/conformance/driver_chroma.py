@@ -1,4 +1,6 @@
-"""Chroma's two layouts, embedded and over HTTP."""
+"""Chroma's layouts, embedded and over HTTP."""
+
+from functools import partial
 
 import numpy as np
 from chromadb.errors import InvalidArgumentError
@@ -16,9 +18,9 @@ GRAPH = {"ef_search": 1000, "ef_construction": 1000, "max_neighbors": 500}
 
 
 class ChromaSubject(Subject):
-    def __init__(self, connect, metric, space=None):
+    def __init__(self, connect, metric, space=None, servable=False):
         self.connect, self.metric, self.plain = connect, metric, connect()
-        self.wrap = (lambda client: client) if space is None else wrap
+        self.wrap = (lambda client: client) if space is None else partial(wrap, servable=servable)
         self.collection = self.wrap(self.plain).create_collection(
             "docs",
             embedding_function=None,
@@ -64,7 +66,7 @@ class ChromaSubject(Subject):
         migrate.tune(self.plain, "docs", queries=queries)
 
     def candidates(self):
-        return store_of(self.plain).open("docs").candidates(10)
+        return store_of(self.plain).open("docs").tuning.candidates(10)
 
     def damage(self):
         self.plain.delete_collection(f"meanbit-space-{self.collection.id.hex}")
@@ -97,7 +99,7 @@ class ChromaDriver(Driver):
         return ChromaSubject(self._connector(folder), metric)
 
     def upgraded(self, folder, space):
-        return ChromaSubject(self._connector(folder), space.metric, space)
+        return ChromaSubject(self._connector(folder), space.metric, space, "servable" in self.name)
 
 
 LAYOUTS = {
@@ -109,3 +111,4 @@ DRIVERS = [
     for layout, codecs in LAYOUTS.items()
     for engine in ("embedded", "http")
 ]
+DRIVERS.append(ChromaDriver("servable", "embedded", {"original": "allocated"}))

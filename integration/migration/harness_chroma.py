@@ -11,14 +11,14 @@ from meanbit.core.storage import write_atomically
 class Compact(Harness):
     def __init__(self, folder):
         super().__init__(folder)
-        self.store = embedded(folder / "chroma")
+        self.store = self.plain = embedded(folder / "chroma")
 
     def make_id(self, number):
         return f"doc/é {number}" if number % 3 else str(number)
 
     def fill(self, records):
         settings = {"hnsw:space": "cosine", "hnsw:search_ef": 300, "owner": "tests"}
-        docs = self.store.create_collection("docs", metadata=settings, embedding_function=None)
+        docs = self.plain.create_collection("docs", metadata=settings, embedding_function=None)
         docs.add(
             list(records),
             [record.vector for record in records.values()],
@@ -39,7 +39,7 @@ class Compact(Harness):
         return "target" if str(collection.id) == first.read_text() else None
 
     def _open(self, side):
-        named = (each for each in self.store.list_collections() if each.name.startswith("docs"))
+        named = (each for each in self.plain.list_collections() if each.name.startswith("docs"))
         (found,) = (each for each in named if self._side_of(each) == side)
         return wrap(found)
 
@@ -55,7 +55,7 @@ class Compact(Harness):
         return dict(zip(reply["ids"], map(Record, vectors, reply["metadatas"]), strict=True))
 
     def serving(self):
-        named = (each for each in self.store.list_collections() if each.name == "docs")
+        named = (each for each in self.plain.list_collections() if each.name == "docs")
         return next(map(self._side_of, named), None)
 
     def drop_index(self):
@@ -63,11 +63,19 @@ class Compact(Harness):
         return True
 
     def close(self):
-        self.store.close()
+        self.plain.close()
+
+
+class Servable(Compact):
+    """With the vectors in the records, as on a server."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.store = wrap(self.plain, servable=True)
 
 
 class Centred(Compact):
     scores = "centred"
 
 
-HARNESSES = {"chroma-compact": Compact, "chroma-centred": Centred}
+HARNESSES = {"chroma-compact": Compact, "chroma-servable": Servable, "chroma-centred": Centred}

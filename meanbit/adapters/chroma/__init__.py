@@ -22,15 +22,22 @@ from meanbit.core.analysis.drift import DriftMonitor  # noqa: E402
 __all__ = ["AsyncWrappedCollection", "WrappedClient", "WrappedCollection", "wrap"]
 
 
-def wrap(client: Any, *, refresh: float = 1.0, monitor: DriftMonitor | None = None) -> Any:
+def wrap(
+    client: Any,
+    *,
+    refresh: float = 1.0,
+    monitor: DriftMonitor | None = None,
+    servable: bool = False,
+) -> Any:
     """Wrap a Chroma client or collection, blocking or async. The result has the same methods.
 
-    Other clients' writes to a compact collection show within `refresh` seconds.
+    On a server, other clients' writes to a compact collection show within `refresh` seconds.
+    In a folder, `servable` keeps new collections' vectors in their records, as `chroma run` needs.
     Wrapping a wrapper returns it as it is.
     """
     if isinstance(refresh, bool) or not isinstance(refresh, int | float) or not refresh >= 0:
         raise InputError(f"refresh must be a number of seconds, 0 or more; got {refresh!r}")
-    options = WrapOptions(refresh, monitor)
+    options = WrapOptions(refresh, monitor, bool(servable))
     if isinstance(client, WrappedClient | WrappedCollection | AsyncWrappedCollection):
         if options != WrapOptions():
             raise InputError("this is wrapped already. Give the options to the first call of wrap")

@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import UUID
 
 import httpx
 from chromadb.api.shared_system_client import SharedSystemClient
@@ -11,6 +12,8 @@ from chromadb.api.shared_system_client import SharedSystemClient
 T = TypeVar("T")
 
 DATABASE = "chroma.sqlite3"
+COMMITS_A_WRITE = 2
+"""The least for one request: it is queued, and then applied."""
 
 
 def engine_of_client(client: Any) -> Any:
@@ -58,3 +61,23 @@ def stored_format(folder: Path) -> tuple[int, int]:
         query = "select (select count(*) from migrations), (select count(*) from collections)"
         changes, collections = database.execute(query).fetchone()
     return changes, collections
+
+
+def graph_folder(folder: Path, collection: UUID) -> Path:
+    with closing(connect(folder, "immutable=1")) as database:
+        query = "select id from segments where collection = ? and scope = 'VECTOR'"
+        (segment,) = database.execute(query, [str(collection)]).fetchone()
+    return folder / str(UUID(segment))
+
+
+def is_graph_failure(error: Exception) -> bool:
+    return "hnsw" in str(error).lower()
+
+
+def is_missing_from_graph(error: Exception) -> bool:
+    return "Error finding id" in str(error) or "Error getting embedding" in str(error)
+
+
+def is_storage_failure(error: Exception) -> bool:
+    """As on a full disk. The engine may be left inside a transaction that it never ends."""
+    return any(sign in str(error) for sign in ("Error in compaction", "Database error"))

@@ -15,6 +15,7 @@ from itertools import compress
 from typing import Any, TypeAlias, TypeVar
 from uuid import UUID
 
+import numpy as np
 from chromadb.api.async_api import AsyncServerAPI
 from chromadb.errors import NotFoundError
 from chromadb.types import Collection as Model
@@ -27,7 +28,8 @@ T = TypeVar("T")
 Reply: TypeAlias = dict[str, Any]
 
 COLUMNS = ("ids", "embeddings", "metadatas", "documents", "uris")
-CLOUD_RECORDS = 300
+# Chroma Cloud's quotas for one request. Each value of an `$in` counts as a predicate.
+CLOUD_RECORDS, CLOUD_QUERIES, CLOUD_PREDICATES, CLOUD_DIMENSIONS = 300, 20, 8, 4096
 # SQLite binds at most 32,766 values to one statement.
 LOCAL_RECORDS = 30_000
 
@@ -197,8 +199,19 @@ class RawCollection:
 def only(reply: Reply, kept: Any) -> Reply:
     """The records of a reply, or of a write, for which `kept` is true."""
     columns = (column for column in COLUMNS if reply.get(column) is not None)
-    return reply | {column: list(compress(reply[column], kept)) for column in columns}
+    arrays = (column for column in ("vectors", "codes") if reply.get(column) is not None)
+    taken: Reply = {column: reply[column][np.asarray(kept, np.bool_)] for column in arrays}
+    return reply | taken | {column: list(compress(reply[column], kept)) for column in columns}
 
 
 def rows_of(columns: dict[str, Any], part: slice) -> dict[str, Any]:
     return {name: None if values is None else values[part] for name, values in columns.items()}
+
+
+def may_move(value: Any) -> bool:
+    """Whether Chroma's JSON parser may read this value as a neighbouring float."""
+    if isinstance(value, list):
+        return any(map(may_move, value))
+    if not isinstance(value, float) or value == 0:
+        return False
+    return float(f"{value:.15g}") != value or not 1e-7 < abs(value) < 1e15

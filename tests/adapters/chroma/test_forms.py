@@ -50,10 +50,13 @@ def test_the_name_table_agrees_with_a_dict(monkeypatch, buckets):
     hashes = names._hashes
     monkeypatch.setattr(names, "_hashes", lambda texts: hashes(texts) % buckets)
     random, table, model = np.random.default_rng(0), names.NameTable(), {}
-    for _ in range(12):
+    for round_ in range(14):
         numbers = random.choice(6000, 700, replace=False)
         batch = [f"{n // 3}{('', chr(0), 'é' * 30)[n % 3]}" for n in numbers]
-        assert table.rows(batch).tolist() == [model.get(name, -1) for name in batch]
-        rows = table.enter(batch)
-        assert rows.tolist() == [model.setdefault(name, len(model)) for name in batch]
-        assert table.names(rows) == batch
+        assert table.keys(batch).tolist() == [model.get(name, -1) for name in batch]
+        keys = 1000 * round_ + np.arange(700)
+        table.enter(keys, batch)
+        model |= zip(batch, keys.tolist(), strict=True)
+        assert table.names(keys) == batch
+        if round_ == 8:
+            table = table.only(np.sort(list(model.values())))

@@ -1,4 +1,4 @@
-"""What the two layouts share: reads and writes in the user's terms, and a stream's freeze."""
+"""What the layouts share: reads and writes in the user's terms, and a stream's freeze."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -45,9 +45,19 @@ class Upgraded(ABC):
     @abstractmethod
     def _form(self, space: Space | None) -> Form: ...
 
-    @abstractmethod
     async def _store(self, method: Write, vectors: Floats, columns: dict[str, Any]) -> None:
         """Encode and write one request's records."""
+        await self.send(method, await self.api.compute(self.stored, vectors, columns))
+
+    async def _update_records(self, method: Write, columns: dict[str, Any]) -> None:
+        """A write that carries no vector."""
+        await self.raw.write(method, **columns)
+
+    async def read(
+        self, ids: Sequence[str] | None, columns: Sequence[str], **filters: Any
+    ) -> Reply:
+        """Stored records, from which `form.originals` can take the vectors."""
+        return await self.raw.get(ids, list({*columns, *self.form.needs}), **filters)
 
     @abstractmethod
     async def send(self, method: Write, columns: dict[str, Any]) -> None:
@@ -60,7 +70,7 @@ class Upgraded(ABC):
         """Chroma's reply, with our keys still in it but the originals as its embeddings."""
 
     async def guard_recall(self, written: Floats) -> None:
-        """Raise a tuned effort if these new vectors need it. Chroma's own graph has none."""
+        """Raise a tuned effort if these new vectors need it, where writing does not."""
         return
 
     async def _adopt(self, space: Space) -> None:
@@ -71,7 +81,7 @@ class Upgraded(ABC):
         """Add, upsert or update. Returns the checked vectors, if there were any."""
         refuse_our_keys(columns["metadatas"])
         if embeddings is None:
-            await self.raw.write(method, **columns)
+            await self._update_records(method, columns)
             return None
         vectors = self.plan.check(embeddings, "embeddings")
         for part in slices(len(vectors), await self.batch_rows()):
@@ -102,10 +112,13 @@ class Upgraded(ABC):
         return await self.raw.delete(ids, limit, **filters)
 
     async def get(self, ids: Sequence[str] | None, include: list[str], **filters: Any) -> Reply:
-        reply = await self.raw.get(ids, self._columns(include), **filters)
         if "embeddings" in include:
+            reply = await self.read(ids, self._columns(include), **filters)
             await self.notice_freeze()
             reply["embeddings"] = self._originals(reply)
+            reply.pop("vectors", None)
+        else:
+            reply = await self.raw.get(ids, include, **filters)
         records = reply["metadatas"]
         reply["metadatas"] = list(map(users_part, records)) if "metadatas" in include else None
         reply["included"] = include
@@ -171,7 +184,7 @@ class Upgraded(ABC):
     async def _sample(self, plan: PendingSpace) -> Floats:
         names = await self.raw.ids()
         rows = sample_rows(len(names), plan.max_rows, 0)
-        reply = await self.raw.get([names[row] for row in rows], self.form.needs)
+        reply = await self.read([names[row] for row in rows], [])
         vectors, sound = self.form.originals(reply)
         sample: Floats = vectors[sound]
         return sample

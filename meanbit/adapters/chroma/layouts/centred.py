@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.chroma.api import Reply, Write
+from meanbit.adapters.chroma.api import CLOUD_QUERIES, Reply, Write
 from meanbit.adapters.chroma.layouts.base import Upgraded
 from meanbit.adapters.chroma.stored.records import EARLY, CentredForm
 from meanbit.core.checks import Floats, slices
@@ -33,7 +33,7 @@ class Centred(Upgraded):
                 if not await self.companion.read(["space"]):
                     return await self.send(method, self.stored(vectors, columns))
             await self.notice_freeze()
-        return await self.send(method, await self.api.compute(self.stored, vectors, columns))
+        return await super()._store(method, vectors, columns)
 
     async def _publish(self, space: Space) -> None:
         async with self.companion.locked():
@@ -82,8 +82,8 @@ class Centred(Upgraded):
         return lost > 0
 
     async def _pages(self, include: list[str]) -> AsyncIterator[Reply]:
-        names = await self.raw.ids()
-        for part in slices(len(names), min(250, await self.batch_rows())):
+        names, most = await self.raw.ids(), CLOUD_QUERIES if self.api.cloud else 250
+        for part in slices(len(names), min(most, await self.batch_rows())):
             reply = await self.raw.get(names[part], include)
             if reply["ids"]:
                 yield reply

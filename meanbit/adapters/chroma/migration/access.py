@@ -11,6 +11,7 @@ from meanbit.adapters.chroma._internals import DATABASE, server_url
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.migration import folders, servers
 from meanbit.adapters.chroma.migration.collection import ChromaCollection
+from meanbit.adapters.chroma.stored.vector_folders import SERVABLE
 from meanbit.adapters.contract import NotFound
 from meanbit.core.errors import InputError
 
@@ -19,7 +20,13 @@ SCHEME = "chroma:"
 
 class Access:
     def __init__(
-        self, client: Any, cleanup: ExitStack, folder: Path | None = None, *, write: bool = True
+        self,
+        client: Any,
+        cleanup: ExitStack,
+        folder: Path | None = None,
+        *,
+        write: bool = True,
+        servable: bool = False,
     ) -> None:
         self._client, self.cleanup, self.write = client, cleanup, write
         settings = client and client.get_settings()
@@ -30,8 +37,8 @@ class Access:
             folder = folder or (
                 Path(settings.persist_directory) if settings.is_persistent else None
             )
-            self.address = f"{SCHEME}{folder}" if folder else ""
-        self.folder = folder
+            self.address = f"{SCHEME}{folder}{SERVABLE * servable}" if folder else ""
+        self.folder, self.servable = folder, servable
         self.obstacle = folder and folders.obstacle(folder)
         self._refusal = self.obstacle or (None if write else "this store was opened only to read")
 
@@ -40,7 +47,7 @@ class Access:
         place, cleanup = address.removeprefix(SCHEME), ExitStack()
         if "://" in place:
             return cls(servers.connect(place, cleanup), cleanup)
-        folder = Path(place).expanduser()
+        folder = Path(place.removesuffix(SERVABLE)).expanduser()
         if folder.name == DATABASE:
             folder = folder.parent
         is_store = folders.is_store(folder)
@@ -52,7 +59,12 @@ class Access:
             )
         if not is_store and folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise InputError(f"{folder} is not a Chroma store, and not empty. Give a new folder")
-        return cls(None, cleanup, folder, write=write)
+        return cls(None, cleanup, folder, write=write, servable=place.endswith(SERVABLE))
+
+    @property
+    def keeps_vectors_in_folder(self) -> bool:
+        """Of the compact collections that are created here."""
+        return self.folder is not None and not self.servable
 
     @property
     def unborn(self) -> bool:

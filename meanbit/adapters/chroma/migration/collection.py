@@ -13,9 +13,11 @@ from chromadb.types import Collection as Model
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.api import Api, RawCollection, Reply, Write, only, rows_of
 from meanbit.adapters.chroma.layouts.base import to_distances
-from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
+from meanbit.adapters.chroma.layouts.compact.in_records.layout import InRecords
+from meanbit.adapters.chroma.layouts.compact.search import Compact
 from meanbit.adapters.chroma.migration.float_metadata import mend_floats
 from meanbit.adapters.chroma.migration.metric import true_metric
+from meanbit.adapters.chroma.migration.tuning import tuning_of
 from meanbit.adapters.chroma.stored.fence import Fence
 from meanbit.adapters.chroma.stored.records import damage, refuse_our_keys, users_part
 from meanbit.adapters.chroma.stored.settings import DISTANCES, Schema, users_model
@@ -28,7 +30,6 @@ from meanbit.adapters.contract import (
     Layout,
     Rounding,
     ScoreScale,
-    TunedByCandidates,
 )
 from meanbit.core.checks import Floats, slices
 from meanbit.core.errors import InputError, SpaceError
@@ -44,7 +45,7 @@ _OLD_KEYS = {
 }
 
 
-class ChromaCollection(Collection, TunedByCandidates):
+class ChromaCollection(Collection):
     def __init__(self, api: Api, model: Model, refusal: str | None = None) -> None:
         """`refusal` is why the collection cannot be written, if it cannot."""
         self.api, self.raw, self._refusal = api, RawCollection(api, model.id), refusal
@@ -61,7 +62,7 @@ class ChromaCollection(Collection, TunedByCandidates):
             return
         self.dim, self.metric, self.space = state.plan.dim, state.plan.metric, state.space
         self.max_batch = run_blocking(state.batch_rows())
-        self.tuning = self if isinstance(state, Compact) else None
+        self.tuning = tuning_of(state, self._check_writable)
         if space := self.space:
             size = space.code_bytes if space.codec else None
             self.layout = Layout(space.scores, space.codec or "none", size, "float32")
@@ -119,8 +120,9 @@ class ChromaCollection(Collection, TunedByCandidates):
         return Batch(reply["ids"], vectors, present, extras, stale=stale)
 
     async def _stored(self, names: list[str]) -> Reply:
-        needs = self.state.form.needs if self.state else ["embeddings"]
-        return await self.raw.get(names, list(dict.fromkeys([*_PARTS, *needs])))
+        if self.state:
+            return await self.state.read(names, list(_PARTS))
+        return await self.raw.get(names, [*_PARTS, "embeddings"])
 
     def encode(self, batch: Batch) -> dict[str, Any]:
         if batch.present is not None and not batch.present.all():
@@ -140,7 +142,7 @@ class ChromaCollection(Collection, TunedByCandidates):
         self._check_writable()
         for part in slices(len(encoded["ids"]), self.max_batch):
             run_blocking(self._unless_changed(self._replace, rows_of(encoded, part)))
-        if isinstance(self.state, Compact):
+        if isinstance(self.state, InRecords):
             run_blocking(self.state.guard_recall(self.state.form.originals(encoded)[0]))
 
     def delete(self, ids: Sequence[Id]) -> None:
@@ -201,7 +203,8 @@ class ChromaCollection(Collection, TunedByCandidates):
                 columns["metadatas"][row] = dict.fromkeys(record) | (
                     columns["metadatas"][row] or {}
                 )
-        await self._delete({"ids": doomed})
+        if doomed:
+            await self._delete({"ids": doomed})
 
     def _check_writable(self) -> None:
         if self._refusal:
@@ -212,16 +215,6 @@ class ChromaCollection(Collection, TunedByCandidates):
             return list(run_blocking(self.raw.query(queries, k, []))["ids"])
         effort = {"candidates": candidates} if isinstance(self.state, Compact) else {}
         return list(run_blocking(self.state.query(queries, k, [], 0, **effort))["ids"])
-
-    def candidates(self, k: int) -> int | None:
-        assert isinstance(self.state, Compact)
-        self.state.follower.tuning = run_blocking(self.state.companion.tuning())
-        return self.state.candidates(k, self.count())
-
-    def set_candidates(self, candidates: int, k: int) -> None:
-        assert isinstance(self.state, Compact)
-        self._check_writable()
-        return run_blocking(self.state.set_candidates(candidates, k))
 
     def model(self) -> Model:
         """The collection's settings as they are now, with nothing of ours."""

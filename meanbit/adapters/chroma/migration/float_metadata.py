@@ -8,18 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from meanbit.adapters.chroma.api import RawCollection, Write
+from meanbit.adapters.chroma.api import RawCollection, Write, may_move
 
 # The last try puts the value itself back.
 _STEPS = (1, -1, 2, -2, 3, -3, 4, -4, 0)
-
-
-def _may_move(value: Any) -> bool:
-    if isinstance(value, list):
-        return any(map(_may_move, value))
-    if not isinstance(value, float) or value == 0:
-        return False
-    return float(f"{value:.15g}") != value or not 1e-7 < abs(value) < 1e15
 
 
 def _next_try(wanted: Any, sent: Any, stored: Any, step: int) -> Any:
@@ -33,7 +25,7 @@ async def mend_floats(raw: RawCollection, names: Sequence[str], records: Sequenc
     wanted = {
         name: long
         for name, record in zip(names, records, strict=True)
-        if (long := {key: value for key, value in (record or {}).items() if _may_move(value)})
+        if (long := {key: value for key, value in (record or {}).items() if may_move(value)})
     }
     sent = wanted
     for step in _STEPS:

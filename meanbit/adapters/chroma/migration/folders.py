@@ -18,6 +18,7 @@ from chromadb.api.client import Client
 from chromadb.config import Settings
 
 from meanbit.adapters.chroma._internals import DATABASE, connect, running_systems, stored_format
+from meanbit.adapters.chroma.stored.vector_folders import ROOT, locked
 from meanbit.core.errors import InputError
 
 
@@ -95,7 +96,15 @@ def _has_open(process: str, path: str) -> bool:
 
 
 def copy_store(folder: Path, to: Path) -> None:
-    """Copy Chroma's own files as of one moment, even while another process writes."""
+    """Copy Chroma's files and ours as of one moment, even while another process writes."""
+    with ExitStack() as locks:
+        for vectors in sorted(folder.glob(f"{ROOT}/*/")):
+            with suppress(FileNotFoundError):
+                locks.enter_context(locked(vectors))
+        _copy_files(folder, to)
+
+
+def _copy_files(folder: Path, to: Path) -> None:
     size = sum(size for size, _ in _files(folder).values())
     if size > shutil.disk_usage(to.parent).free:
         raise InputError(
@@ -110,7 +119,7 @@ def copy_store(folder: Path, to: Path) -> None:
         to.mkdir()
         with suppress(FileNotFoundError):
             for path in watched:
-                (to / path).parent.mkdir(exist_ok=True)
+                (to / path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(folder / path, to / path)
         if live:
             source, copy = connect(folder, "mode=ro"), sqlite3.connect(to / DATABASE)
@@ -123,9 +132,10 @@ def copy_store(folder: Path, to: Path) -> None:
 
 
 def _files(folder: Path) -> dict[Path, tuple[int, int]]:
-    """Sizes and times of the database and of the index folders, which are named by UUID."""
+    """Sizes and times of the database, the graphs' folders, which are named by UUID, and ours."""
     found = {}
-    for path in (*folder.glob(f"{DATABASE}*"), *folder.glob("????????-????-????-????-*/*")):
+    patterns = (f"{DATABASE}*", "????????-????-????-????-*/*", f"{ROOT}/*/*")
+    for path in (path for pattern in patterns for path in folder.glob(pattern)):
         with suppress(FileNotFoundError):
             status = path.stat()
             found[path.relative_to(folder)] = status.st_size, status.st_mtime_ns

@@ -26,6 +26,7 @@ from meanbit.adapters.chroma.migration.restoring import (
 from meanbit.adapters.chroma.stored import creation, renames
 from meanbit.adapters.chroma.stored.notes import is_hidden, notes_name
 from meanbit.adapters.chroma.stored.settings import Schema, check_metadata
+from meanbit.adapters.chroma.stored.vector_folders import SERVABLE
 from meanbit.adapters.chroma.wrapper.client import WrappedClient
 from meanbit.adapters.contract import (
     Assessment,
@@ -59,7 +60,8 @@ def store_of(client: Any) -> Store:
             "give a blocking Chroma client, such as PersistentClient or HttpClient, and the "
             f"collection's name; not a {type(plain).__name__}"
         )
-    return ChromaStore(Access(plain, ExitStack()))
+    servable = plain is not client and client.options.servable
+    return ChromaStore(Access(plain, ExitStack(), servable=servable))
 
 
 class ChromaStore(Store):
@@ -126,7 +128,12 @@ class ChromaStore(Store):
         return ChromaStore(other), ""
 
     def assess(self, source: Description, to: str | None, *, in_place: bool) -> Assessment:
-        options = costs.options(source)
+        in_folder = self.access.keeps_vectors_in_folder
+        if to and to.startswith(SCHEME):
+            in_folder = "://" not in to and not to.endswith(SERVABLE)
+        state = source.details.state if isinstance(source.details, ChromaCollection) else None
+        is_in_folder = state is not None and state.origin.in_folder
+        options = costs.options(source, is_in_folder=is_in_folder, in_folder=in_folder)
         if self.access.folder is None:
             rights = "Chroma cannot say; we need to create, rename and write collections"
             return Assessment(options, [Check("rights", None, rights)])
@@ -142,7 +149,7 @@ class ChromaStore(Store):
         return Assessment(options, [check])
 
     def offer(self, source: Description, wanted: Layout, *, in_place: bool) -> Option:
-        return costs.offer(source, wanted)
+        return costs.offer(source, wanted, in_folder=self.access.keeps_vectors_in_folder)
 
     def create(self, name: str, source: Description, layout: Layout, space: Space) -> Collection:
         api, own = self.access.api_to_write, source.details
@@ -152,7 +159,10 @@ class ChromaStore(Store):
             schema = own.schema() if isinstance(own, ChromaCollection) else usual
             # The same draft each time, so that a killed call leaves nothing behind for long.
             draft = notes_name(name).replace("-notes-", "-draft-")
-            run_blocking(creation.create(api, name, space, schema, metadata, draft))
+            servable = self.access.servable
+            run_blocking(
+                creation.create(api, name, space, schema, metadata, draft, servable=servable)
+            )
         return self.open(name)
 
     def switch(self, move: Move) -> list[str]:

@@ -14,7 +14,8 @@ from meanbit.core.errors import SpaceError
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
 
-FORMAT = 1
+# Only a collection whose vectors are in the folder has the second format.
+FORMAT = 2
 REPAIR = "If you saved the Space, get_or_create_collection(name, space=space) stores it again"
 
 _HEAD = re.compile(r"([0-9a-f]{32}):(\d{1,4})")
@@ -22,6 +23,11 @@ _HEAD = re.compile(r"([0-9a-f]{32}):(\d{1,4})")
 
 def companion_name(identity: UUID) -> str:
     return f"meanbit-space-{identity.hex}"
+
+
+def companions_owner(name: str) -> UUID | None:
+    found = re.fullmatch(r"meanbit-space-([0-9a-f]{32})", name)
+    return UUID(found[1]) if found else None
 
 
 def _part_key(fingerprint: str, place: int) -> str:
@@ -36,6 +42,8 @@ class Origin:
     """Set if it began as a stream."""
     graph: dict[str, int]
     """The user's values for the index settings that the compact layout overrides."""
+    in_folder: bool = False
+    """Whether its vectors are in files of ours, and not in Chroma's records."""
 
 
 class _Versioned(msgspec.Struct):
@@ -66,16 +74,17 @@ class Companion(HiddenTexts):
 
     async def write_origin(self, origin: Origin) -> None:
         pending = None if origin.pending is None else origin.pending.to_json()
-        note = _StoredOrigin(FORMAT, pending, origin.graph)
+        note = _StoredOrigin(FORMAT if origin.in_folder else 1, pending, origin.graph)
         await self.write({"origin": msgspec.json.encode(note).decode()})
 
     async def origin(self) -> Origin:
         try:
             text = (await self.read(["origin"]))["origin"]
-            if (version := msgspec.json.decode(text, type=_Versioned).format) == FORMAT:
+            if (version := msgspec.json.decode(text, type=_Versioned).format) in (1, FORMAT):
                 note = msgspec.json.decode(text, type=_StoredOrigin)
                 graph = {key: note.graph[key] for key in TINY_GRAPH if key in note.graph}
-                return Origin(PendingSpace.from_json(note.pending) if note.pending else None, graph)
+                pending = PendingSpace.from_json(note.pending) if note.pending else None
+                return Origin(pending, graph, in_folder=version == FORMAT)
         except (KeyError, SpaceError, msgspec.DecodeError, RecursionError) as error:
             raise SpaceError(f"the collection's companion is damaged. {REPAIR}") from error
         raise SpaceError(

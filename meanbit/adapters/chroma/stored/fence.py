@@ -13,7 +13,7 @@ from uuid import UUID
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.api import Api
 from meanbit.adapters.chroma.stored.looks import Look, outlast_looks
-from meanbit.adapters.chroma.stored.notes import HiddenTexts
+from meanbit.adapters.chroma.stored.notes import HiddenTexts, has_died, living_token
 from meanbit.adapters.chroma.stored.renames import FAMILIES
 from meanbit.core.errors import CheckFailed
 
@@ -49,19 +49,22 @@ class Fence:
         """Held for a client's write, having seen the fence up with this mark."""
         async with self._locked() as notes:
             abandoned = time.monotonic() - self._since > ABANDONED_SECONDS
+            abandoned |= has_died(self._api, mark.removeprefix(_UP))
             if abandoned and await self._read(notes) == mark:
-                await self._set(notes, _DOWN)
+                await self._lower(notes)
             yield
 
     @contextmanager
     def raised(self) -> Iterator[None]:
         notes = run_blocking(HiddenTexts.make(self._api, FAMILIES))
-        self._raised = run_blocking(self._set(notes, _UP))
-        try:
-            run_blocking(outlast_looks(self._api))
-            yield
-        finally:
-            run_blocking(self._set(notes, _DOWN))
+        with living_token() as token:
+            self._raised = _UP + token
+            run_blocking(notes.write({self._key: self._raised}))
+            try:
+                run_blocking(outlast_looks(self._api))
+                yield
+            finally:
+                run_blocking(self._lower(notes))
 
     @asynccontextmanager
     async def merges_turn(self) -> AsyncIterator[None]:
@@ -81,7 +84,5 @@ class Fence:
     async def _read(self, notes: HiddenTexts | None) -> str:
         return "" if notes is None else (await notes.read([self._key])).get(self._key, "")
 
-    async def _set(self, notes: HiddenTexts, state: str) -> str:
-        mark = state + secrets.token_hex(8)
-        await notes.write({self._key: mark})
-        return mark
+    async def _lower(self, notes: HiddenTexts) -> None:
+        await notes.write({self._key: _DOWN + secrets.token_hex(8)})

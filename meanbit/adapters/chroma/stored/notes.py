@@ -4,8 +4,8 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ LOCK_SECONDS = 30.0
 
 _HIDDEN = re.compile(r"meanbit-(space|notes|draft)-[0-9a-f]{32}")
 _NOTES_PER_CALL = 16
+_tokens_in_use: set[str] = set()
 
 
 def is_hidden(name: str) -> bool:
@@ -33,6 +34,20 @@ def is_hidden(name: str) -> bool:
 
 def notes_name(subject: str) -> str:
     return f"meanbit-notes-{hashlib.sha256(subject.encode()).hexdigest()[:32]}"
+
+
+@contextmanager
+def living_token() -> Iterator[str]:
+    _tokens_in_use.add(token := secrets.token_hex(8))
+    try:
+        yield token
+    finally:
+        _tokens_in_use.discard(token)
+
+
+def has_died(api: Api, token: str) -> bool:
+    """Known only for an embedded engine, all of whose clients are in this process."""
+    return not api.remote and token not in _tokens_in_use
 
 
 class HiddenTexts(KeyValue):
@@ -98,9 +113,7 @@ class HiddenTexts(KeyValue):
 
         A holder that shows no life for `LOCK_SECONDS` of the waiter's own clock is taken as dead.
         """
-        token = secrets.token_hex(8)
-        await self._acquire(token)
-        shown = time.monotonic()
+        shown = 0.0
 
         async def keep() -> None:
             nonlocal shown
@@ -111,10 +124,13 @@ class HiddenTexts(KeyValue):
             shown = time.monotonic()
             await self.raw.write(Write.UPDATE, ids=["lock"], metadatas=[{"beat": shown}])
 
-        try:
-            yield keep
-        finally:
-            await self.raw.delete(["lock"], where={"0": token})
+        with living_token() as token:
+            await self._acquire(token)
+            shown = time.monotonic()
+            try:
+                yield keep
+            finally:
+                await self.raw.delete(["lock"], where={"0": token})
 
     async def _acquire(self, token: str) -> None:
         watched: dict[str, Any] = {}
@@ -127,7 +143,9 @@ class HiddenTexts(KeyValue):
                 return
             if holder != watched:
                 watched, since = holder, time.monotonic()
-            elif holder and time.monotonic() - since > LOCK_SECONDS:
+            elif holder and (
+                time.monotonic() - since > LOCK_SECONDS or has_died(self.raw.api, holder["0"])
+            ):
                 await self.raw.delete(["lock"], where={"0": holder["0"]})
             if holder:
                 await self.raw.api.sleep(0.02)

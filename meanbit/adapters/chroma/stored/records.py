@@ -62,8 +62,8 @@ def damage(names: Sequence[str]) -> str:
     )
     return (
         f"the stored vector of record{'s' * (len(names) > 1)} {shown} is missing or damaged, as "
-        f"after an unwrapped update of the {PREFIX!r} metadata keys. To mend a record, upsert it "
-        "with its embedding through the wrapper, or delete it"
+        "after an unwrapped write over meanbit's part of it, or a restore of only some files. To "
+        "mend a record, upsert it with its embedding through the wrapper, or delete it"
     )
 
 
@@ -148,7 +148,7 @@ class Packing:
 
 
 class Form(ABC):
-    """One of the two layouts. `space` is None while a stream waits for enough rows."""
+    """How a layout stores a record. `space` is None while a stream waits for enough rows."""
 
     needs: tuple[str, ...]
     """The columns that `originals` reads."""
@@ -226,6 +226,43 @@ class CompactForm(Form):
             stored = _as_codes(filter(None, itertools.compress(codes, coded)), size)
             stale[coded] = self.space.stale_codes(stored, originals[coded])
         return stale
+
+
+class SealedForm(Form):
+    """The vector is kept outside Chroma, and the placeholder is its CRC-32, a byte a coordinate.
+
+    No update of metadata can change that. Chroma may scale and round it, which whole numbers bear.
+    """
+
+    needs = ("embeddings",)
+
+    def __init__(self, dim: int, space: Space | None) -> None:
+        super().__init__(dim, space, 4)
+
+    def encode(self, names: Sequence[str], vectors: Floats) -> tuple[Floats, list[Record]]:
+        seals = np.ones((len(vectors), self.width), np.float32)
+        seals[:, :4] += _checksums(vectors)
+        return seals, []
+
+    def sound(self, reply: Reply, vectors: Floats) -> NDArray[np.bool_]:
+        """Whether each of these vectors is the one that its record was written with."""
+        seals = np.asarray(reply["embeddings"], np.float32).reshape(-1, self.width)[:, :4]
+        sound: NDArray[np.bool_] = (np.rint(seals) - 1 == _checksums(vectors)).all(1)
+        return sound
+
+    def originals(self, reply: Reply) -> Originals:
+        """The reply must have the "vectors" that are kept under its ids."""
+        sound = self.sound(reply, reply["vectors"])
+        return Originals(reply["vectors"] * sound[:, None], sound)
+
+    def stale(self, reply: Reply, originals: Floats) -> Any:
+        """Codes are stored with their Space, and under a checksum."""
+        return False
+
+
+def _checksums(vectors: Floats) -> Codes:
+    rows = np.ascontiguousarray(vectors, "<f4")
+    return np.fromiter(map(zlib.crc32, rows), "<u4", len(rows)).view(np.uint8).reshape(-1, 4)
 
 
 class CentredForm(Form):

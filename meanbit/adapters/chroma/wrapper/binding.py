@@ -8,7 +8,8 @@ from meanbit.adapters.chroma._internals import kept_with
 from meanbit.adapters.chroma.api import Api, RawCollection
 from meanbit.adapters.chroma.layouts.base import Upgraded
 from meanbit.adapters.chroma.layouts.centred import Centred
-from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
+from meanbit.adapters.chroma.layouts.compact.in_records.layout import InRecords
+from meanbit.adapters.chroma.stored import vector_folders
 from meanbit.adapters.chroma.stored.companion import REPAIR, Companion
 from meanbit.adapters.chroma.stored.settings import MARK, PENDING
 from meanbit.core.errors import SpaceError
@@ -41,7 +42,7 @@ async def bind(api: Api, model: Model) -> Upgraded | None:
         )
     state = opened(api).get(model.id)
     if state is None or state.companion.raw.id != companion.raw.id:
-        fresh = await _load(RawCollection(api, model.id), companion)
+        fresh = await _load(RawCollection(api, model.id), companion, model.name)
         if state is not None:
             opened(api).pop(model.id, None)
         state = opened(api).setdefault(model.id, fresh)
@@ -57,9 +58,15 @@ async def bind(api: Api, model: Model) -> Upgraded | None:
     return state
 
 
-async def _load(raw: RawCollection, companion: Companion) -> Upgraded:
+async def _load(raw: RawCollection, companion: Companion, name: str) -> Upgraded:
     origin = await companion.origin()
     plan: Space | PendingSpace | None = origin.pending or await companion.space()
     if plan is None:
         raise SpaceError(f"the collection's companion has lost its Space. {REPAIR}")
-    return (Centred if plan.codec is None else Compact)(raw, companion, origin, plan)
+    if not origin.in_folder:
+        return (Centred if plan.codec is None else InRecords)(raw, companion, origin, plan)
+    path = vector_folders.find(raw.api, raw.id, name, plan.scores)
+    # The index's compiler is slow to import, and other layouts may never need it.
+    from meanbit.adapters.chroma.layouts.compact.in_folder.layout import InFolder
+
+    return InFolder(raw, companion, origin, plan, path)

@@ -7,10 +7,11 @@ from chromadb.errors import InternalError
 from chromadb.types import Collection as Model
 
 from meanbit.adapters.chroma.api import Api
-from meanbit.adapters.chroma.stored import creation
+from meanbit.adapters.chroma.stored import creation, vector_folders
 from meanbit.adapters.chroma.stored.companion import Companion, Origin, companion_name
 from meanbit.adapters.chroma.stored.looks import Look
 from meanbit.adapters.chroma.stored.notes import is_hidden
+from meanbit.adapters.chroma.stored.records import SealedForm
 from meanbit.adapters.chroma.stored.settings import DISTANCES, MARK, Schema, check_metadata
 from meanbit.adapters.chroma.wrapper.binding import bind, opened
 from meanbit.adapters.chroma.wrapper.gateway import WrapOptions
@@ -31,7 +32,7 @@ class WrappedClient:
     """A Chroma client's methods, awaitable if the client's are. `plain` is the client itself."""
 
     def __init__(self, plain: Any, options: WrapOptions) -> None:
-        self.plain, self._options = plain, options
+        self.plain, self.options = plain, options
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -39,7 +40,7 @@ class WrappedClient:
         return type(self.plain)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WrappedClient, (self.plain, self._options)
+        return WrappedClient, (self.plain, self.options)
 
     def __getattr__(self, name: str) -> Any:
         if name in PASSED:
@@ -83,7 +84,9 @@ class WrappedClient:
 
     def reset(self) -> Any:
         opened(self._api).clear()
-        return self.plain.reset()
+        done = self.plain.reset()
+        vector_folders.remove(self._api, None)
+        return done
 
     @property
     def _api(self) -> Api:
@@ -94,14 +97,14 @@ class WrappedClient:
 
     async def _open(self, method: str, *args: Any, **kwargs: Any) -> Any:
         seen = Look()
-        handle = handle_for(await self._ask(method, *args, **kwargs), self._options)
+        handle = handle_for(await self._ask(method, *args, **kwargs), self.options)
         await handle._gateway.open(seen)
         return handle
 
     async def _list(self, limit: int | None, offset: int) -> list[Any]:
         shown = [each for each in await self._ask("list_collections") if not is_hidden(each.name)]
         # A listing reads no Space. Each handle does so on its first call.
-        return [handle_for(each, self._options) for each in shown[offset:][:limit]]
+        return [handle_for(each, self.options) for each in shown[offset:][:limit]]
 
     async def _count(self) -> int:
         return sum(not is_hidden(model.name) for model in await self._api.models())
@@ -112,7 +115,8 @@ class WrappedClient:
         await self._ask("delete_collection", name)
         if model is not None:
             opened(api).pop(model.id, None)
-            await api.drop(companion_name(model.id))
+            await creation.discard_remains(api, model.id)
+        await creation.discard_orphans(api)
 
     async def _create(
         self, space: Any, name: str, get_or_create: bool = False, **arguments: Any
@@ -144,7 +148,10 @@ class WrappedClient:
         await self._api.drop(draft)
         schema = Schema(resolved.get_model().serialized_schema)
         metadata = arguments.get("metadata")
-        return await creation.create(self._api, name, space, schema, metadata, draft) is not None
+        await creation.discard_orphans(api := self._api)
+        servable = self.options.servable
+        made = await creation.create(api, name, space, schema, metadata, draft, servable=servable)
+        return made is not None
 
 
 def _for_request(
@@ -177,12 +184,15 @@ def _for_request(
 async def _check_existing(api: Api, model: Model, space: Space | PendingSpace) -> None:
     try:
         state = await bind(api, model)
+    except vector_folders.VectorsElsewhere:
+        raise
     except SpaceError:
         if not isinstance(space, Space) or (model.metadata or {}).get(MARK) != space.fingerprint:
             raise
         companion = await Companion.make(api, companion_name(model.id))
         await companion.publish(space, replace=True)
-        await companion.write_origin(Origin(None, {}))
+        in_folder = bool(space.codec) and model.dimension == SealedForm(space.dim, space).width
+        await companion.write_origin(Origin(None, {}, in_folder))
         return
     if state is None:
         raise InputError(

@@ -40,6 +40,7 @@ _ADDRESSES = ("collection_id", "input_collection_id", "id")
 class WrapOptions:
     refresh: float = 1.0
     monitor: DriftMonitor | None = None
+    servable: bool = False
 
     def __deepcopy__(self, memo: object) -> "WrapOptions":
         """Copies of a client report to the one monitor."""

@@ -9,7 +9,7 @@ from chromadb.types import Collection as Model
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import _internals
 from meanbit.adapters.chroma.api import Api
-from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
+from meanbit.adapters.chroma.layouts.compact.search import Compact
 from meanbit.adapters.chroma.wrapper.gateway import Gateway, WrapOptions
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
@@ -39,7 +39,7 @@ class _Handle:
         if state := await self._gateway.current():
             await state.notice_freeze()
             if isinstance(state, Compact) and state.space is not None:
-                await state.follower.replica(0)
+                await state.load(0)
 
     async def _freeze(self) -> Space:
         state = await self._gateway.current()

@@ -1,10 +1,11 @@
-"""Chroma's string ids as row numbers, in about a fifth of the memory of a dict."""
+"""Chroma's string ids under an index's numbers, in about a quarter of the memory of a dict."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 
-from meanbit.core.checks import Ids
+from meanbit.core.checks import Ids, slices
 
 _TEXT = np.dtypes.StringDType()
 
@@ -14,60 +15,76 @@ def _hashes(names: Sequence[str]) -> Ids:
 
 
 class NameTable:
-    """Rows count up from 0 and never change. Not safe across threads."""
+    """Keys only rise: a name that is entered again gets a new one, and the old one stays known.
 
-    def __init__(self) -> None:
-        self._names = np.empty(0, _TEXT)
-        self._count = 0
-        self._sorted_hashes = np.empty(0, np.int64)
-        self._sorted_rows = np.empty(0, np.uint32)
-        # The newest names, and any whose hash another name has taken.
+    Any number of threads may read it, while none enters names.
+    """
+
+    def __init__(self, keys: Ids | None = None, names: Sequence[str] = ()) -> None:
+        self._keys = np.empty(0, np.int64) if keys is None else keys
+        self._names = np.array(names, _TEXT)
+        self._count = len(self._names)
+        # The way from a name to its place is built on first use, since a search needs none.
+        self._hashing = threading.Lock()
+        self._sorted_hashes, self._sorted_places = np.empty(0, np.int64), np.empty(0, np.uint32)
         self._unsorted: dict[str, int] = {}
+        self._hashed = 0
 
     def __len__(self) -> int:
         return self._count
 
-    def names(self, rows: Ids) -> list[str]:
-        names: list[str] = self._names[rows].tolist()
+    def names(self, keys: Ids) -> list[str]:
+        names: list[str] = self._names[self._keys[: self._count].searchsorted(keys)].tolist()
         return names
 
-    def rows(self, names: Sequence[str]) -> Ids:
-        """The row of each name, or -1."""
-        rows = np.full(len(names), -1, np.int64)
-        if len(self._sorted_hashes) and len(names):
-            places = np.searchsorted(self._sorted_hashes[:-1], _hashes(names))
-            rows[:] = self._sorted_rows[places]
-            rows[self._names[rows] != np.array(names, _TEXT)] = -1
+    def keys(self, names: Sequence[str]) -> Ids:
+        """The newest key of each name, or -1."""
+        if not self._count or not len(names):
+            return np.full(len(names), -1, np.int64)
+        with self._hashing:
+            self._hash_the_newest()
+        places = self._sorted_places_of(names)
         if self._unsorted:
-            unknown = np.flatnonzero(rows < 0).tolist()
-            rows[unknown] = [self._unsorted.get(names[place], -1) for place in unknown]
-        return rows
+            newer = np.array([self._unsorted.get(name, -1) for name in names])
+            places = np.maximum(places, newer)
+        return np.where(places < 0, -1, self._keys[places])
 
-    def enter(self, names: Sequence[str]) -> Ids:
-        """The row of each of these distinct names. New names get new rows."""
-        rows = self.rows(names)
-        places = np.flatnonzero(rows < 0).tolist()
-        new = [names[place] for place in places]
-        start, end = self._count, self._count + len(new)
+    def enter(self, keys: Ids, names: Sequence[str]) -> None:
+        start, end = self._count, self._count + len(names)
         if end > len(self._names):
-            grown = np.empty(end + end // 4, _TEXT)
-            grown[:start] = self._names[:start]
-            self._names = grown
-        self._names[start:end] = new
-        self._count = end
-        rows[places] = np.arange(start, end)
-        self._unsorted.update(zip(new, range(start, end), strict=True))
-        if len(self._unsorted) > max(1024, end // 32):
-            self._sort()
-        return rows
+            room = end - start + end // 8
+            self._keys = np.concatenate([self._keys[:start], np.empty(room, np.int64)])
+            self._names = np.concatenate([self._names[:start], np.empty(room, _TEXT)])
+        self._keys[start:end], self._names[start:end], self._count = keys, names, end
 
-    def _sort(self) -> None:
-        names = list(self._unsorted)
-        rows = np.fromiter(self._unsorted.values(), np.uint32, len(names))
-        hashes, first = np.unique(_hashes(names), return_index=True)
-        places = np.searchsorted(self._sorted_hashes, hashes)
-        free = places == np.searchsorted(self._sorted_hashes, hashes, side="right")
-        self._sorted_hashes = np.insert(self._sorted_hashes, places[free], hashes[free])
-        self._sorted_rows = np.insert(self._sorted_rows, places[free], rows[first[free]])
-        clashing = np.delete(np.arange(len(names)), first[free])
-        self._unsorted = {names[place]: int(rows[place]) for place in clashing}
+    def only(self, keys: Ids) -> "NameTable":
+        """With just these of its keys, which rise."""
+        return self if len(keys) == self._count else NameTable(keys, self.names(keys))
+
+    def _hash_the_newest(self) -> None:
+        done, end = len(self._sorted_hashes), self._count
+        if end - done <= max(1024, end // 32):
+            new = self._names[self._hashed : end].tolist()
+            self._unsorted.update(zip(new, range(self._hashed, end), strict=True))
+        else:
+            new, parts = self._names[done:end], slices(end - done, 1 << 16)
+            hashes = np.concatenate([_hashes(new[part].tolist()) for part in parts])
+            order = np.argsort(hashes, kind="stable")
+            before = self._sorted_hashes.searchsorted(hashes[order], "right")
+            self._sorted_hashes = np.insert(self._sorted_hashes, before, hashes[order])
+            self._sorted_places = np.insert(self._sorted_places, before, done + order)
+            self._unsorted = {}
+        self._hashed = end
+
+    def _sorted_places_of(self, names: Sequence[str]) -> Ids:
+        places = np.full(len(names), -1, np.int64)
+        hashes, texts = _hashes(names), np.array(names, _TEXT)
+        rows, at = np.arange(len(names)), self._sorted_hashes.searchsorted(hashes, "right") - 1
+        # From the newest place with a name's hash, back past any other names that share it.
+        while len(rows := rows[at[rows] >= 0]):
+            rows = rows[self._sorted_hashes[at[rows]] == hashes[rows]]
+            tried = self._sorted_places[at[rows]]
+            same = self._names[tried] == texts[rows]
+            places[rows[same]], rows = tried[same], rows[~same]
+            at[rows] -= 1
+        return places

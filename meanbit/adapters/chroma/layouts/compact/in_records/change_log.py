@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from os import getpid
 from time import monotonic
 
+from meanbit.adapters.chroma.api import CLOUD_PREDICATES
 from meanbit.adapters.chroma.stored.notes import HiddenTexts
 
 LEASE_WRITES = 256
@@ -23,6 +24,8 @@ GRACE_SECONDS = 60.0
 # By the server's clock, since those of clients may differ.
 OLD_SECONDS = 900.0
 KEPT_ENTRIES = 32
+# Starts the name of a lease on Chroma Cloud, which has only as many stamps as one filter may list.
+_SHORT = "000008"
 
 _ENTRY = re.compile(r"lease:(?P<name>[0-9a-f]{12}):(?P<closes>[0-9a-f]*):(?P<time>\d{1,12})")
 
@@ -36,9 +39,13 @@ class Lease:
     """How many of its writes were made, or have been read."""
     rows: int = 0
 
+    @property
+    def size(self) -> int:
+        return CLOUD_PREDICATES if self.name.startswith(_SHORT) else LEASE_WRITES
+
     def stamps(self) -> list[str]:
         """Those that are still to come."""
-        return [f"{self.name}{number:02x}" for number in range(self.writes, LEASE_WRITES)]
+        return [f"{self.name}{number:02x}" for number in range(self.writes, self.size)]
 
     def age(self) -> float:
         return monotonic() - self.since
@@ -48,7 +55,7 @@ class ChangeLog:
     """One process's side of the log. The caller lets one method run at a time."""
 
     def __init__(self, notes: HiddenTexts) -> None:
-        self._notes = notes
+        self._notes, self._cloud = notes, notes.raw.api.cloud
         self._process = getpid()
         self._own: Lease | None = None
         self._own_entries: set[str] = set()
@@ -62,12 +69,13 @@ class ChangeLog:
         lease = self._own
         if (
             lease is None
-            or lease.writes == LEASE_WRITES
+            or lease.writes == lease.size
             or lease.rows >= LEASE_ROWS
             or lease.age() > LEASE_SECONDS
         ):
             closes = "" if lease is None else lease.name
-            lease = Lease(secrets.token_hex(6), monotonic())
+            name = _SHORT + secrets.token_hex(3) if self._cloud else secrets.token_hex(6)
+            lease = Lease(name, monotonic())
             await self._announce(lease.name, closes)
             await self._prune()
             self._own = lease

@@ -1,24 +1,23 @@
 """Keep the replica of a compact collection equal to Chroma, through writes from any client."""
 
-import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from chromadb.errors import NotFoundError
 
-from meanbit.adapters.chroma.api import RawCollection, Reply, Write
+from meanbit.adapters.chroma.api import CLOUD_PREDICATES, RawCollection, Reply, Write
 from meanbit.adapters.chroma.layouts.compact.in_records.change_log import ChangeLog, Lease
 from meanbit.adapters.chroma.layouts.compact.in_records.replica import Replica
+from meanbit.adapters.chroma.layouts.compact.search import Reported
 from meanbit.adapters.chroma.stored.companion import REPAIR, Companion, StoredTuning
-from meanbit.adapters.chroma.stored.records import STAMP, CompactForm, damage
+from meanbit.adapters.chroma.stored.records import STAMP, CompactForm
 from meanbit.core.checks import slices
 from meanbit.core.errors import SpaceError
 
 _PAGE_VALUES = 200_000
 MOST_A_PAGE = 2000
 _NEVER = float("-inf")
-_log = logging.getLogger("meanbit")
 
 
 def _landed(stamps: list[str], reply: Reply) -> int:
@@ -40,7 +39,7 @@ class Follower:
         self._lock = raw.api.lock()
         self._replica: Replica | None = None
         self._polled = _NEVER
-        self._reported: set[str] = set()
+        self.reported = Reported()
 
     @property
     def page(self) -> int:
@@ -96,7 +95,7 @@ class Follower:
                     self.tuning = await self.companion.tuning()
                 except NotFoundError:
                     raise await self._companion_gone() from None
-                if self._replica is None or self._replica.bloated or not await self._catch_up():
+                if self._replica is None or not await self._catch_up():
                     self._replica = None
                     self._replica = await self._load()
                 self._polled = started
@@ -110,12 +109,6 @@ class Follower:
             elif self._replica is not None and names:
                 await self._reread(self._replica, names)
 
-    def report(self, damaged: Sequence[str]) -> None:
-        """Say, once for each, that searches leave these records out."""
-        if new := [name for name in damaged if name not in self._reported]:
-            self._reported.update(new)
-            _log.warning("searches leave out what they cannot read: %s", damage(new))
-
     async def _companion_gone(self) -> SpaceError:
         # If the collection itself was deleted, this raises Chroma's own error.
         await self.raw.count()
@@ -125,7 +118,9 @@ class Follower:
         assert self.form.space is not None
         replica = Replica(self.form.space)
         for lease in await self._change_log.start_reading():
-            lease.writes += await self._count_landed(lease.stamps())
+            for first, stamps in self._stamps_to_come(lease):
+                if landed := await self._count_landed(stamps):
+                    lease.writes = first + landed
         names = await self.raw.ids()
         for part in slices(len(names), self.page):
             await self._put(replica, await self.raw.get(names[part], ["metadatas"]))
@@ -144,23 +139,28 @@ class Follower:
         return True
 
     async def _read_lease(self, lease: Lease) -> None:
-        if not (stamps := lease.stamps()):
-            return
         assert self._replica is not None
-        where = {STAMP: {"$in": stamps}}
-        reply = await self.raw.get(include=["metadatas"], where=where, limit=self.page)
-        if len(reply["ids"]) < self.page:
-            await self._put(self._replica, reply)
-            lease.writes += _landed(stamps, reply)
-        else:
-            landed = await self._count_landed(stamps)
-            await self._reread(self._replica, await self.raw.ids(where=where))
-            lease.writes += landed
+        for first, stamps in self._stamps_to_come(lease):
+            where = {STAMP: {"$in": stamps}}
+            reply = await self.raw.get(include=["metadatas"], where=where, limit=self.page)
+            if len(reply["ids"]) < self.page:
+                await self._put(self._replica, reply)
+                landed = _landed(stamps, reply)
+            else:
+                landed = await self._count_landed(stamps)
+                await self._reread(self._replica, await self.raw.ids(where=where))
+            lease.writes = first + landed if landed else lease.writes
+
+    def _stamps_to_come(self, lease: Lease) -> list[tuple[int, list[str]]]:
+        """As many at a time as a filter may list, each lot with the number of its first write."""
+        stamps = lease.stamps()
+        size = CLOUD_PREDICATES if self.raw.api.cloud else max(1, len(stamps))
+        return [(lease.writes + part.start, stamps[part]) for part in slices(len(stamps), size)]
 
     async def _count_landed(self, stamps: list[str]) -> int:
         """At least this many of the writes have landed, judging by their newest records."""
         where = {STAMP: {"$in": stamps}}
-        newest = (await self.raw.ids(where=where))[-self.page :] if stamps else []
+        newest = (await self.raw.ids(where=where))[-self.page :]
         if not newest:
             return 0
         return _landed(stamps, await self.raw.get(newest, ["metadatas"]))
@@ -176,10 +176,10 @@ class Follower:
             found = self.form.searchable(reply)
             replica.put(found)
             names = [*found.names, *found.outliers]
-            self._reported.difference_update(names if self._reported else ())
+            self.reported.difference_update(names if self.reported else ())
             if len(names) < len(reply["ids"]):
                 damaged = sorted(set(reply["ids"]).difference(names))
                 replica.remove(damaged)
-                self.report(damaged)
+                self.reported.report(damaged)
 
         await self.raw.api.compute(put)

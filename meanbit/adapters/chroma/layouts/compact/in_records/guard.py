@@ -13,7 +13,7 @@ from meanbit.core.checks import Floats
 from meanbit.core.recall import guard
 
 if TYPE_CHECKING:
-    from meanbit.adapters.chroma.layouts.compact.in_records.layout import Compact
+    from meanbit.adapters.chroma.layouts.compact.in_records.layout import InRecords
 
 _log = logging.getLogger("meanbit")
 _MOST_CANDIDATES = 2000  # For ten hits. Each is a record to read.
@@ -22,7 +22,7 @@ _MOST_CANDIDATES = 2000  # For ten hits. Each is a record to read.
 class Guard:
     """Only a tuned collection is measured, since that loads the codes into a writer's RAM."""
 
-    def __init__(self, compact: "Compact") -> None:
+    def __init__(self, compact: "InRecords") -> None:
         self._compact, self._watch = compact, guard.KeepingWatch()
 
     async def after_write(self, written: Floats) -> None:

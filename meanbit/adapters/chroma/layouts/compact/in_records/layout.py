@@ -1,4 +1,4 @@
-"""The compact layout: scan codes in RAM, then rescore the best on originals read from Chroma."""
+"""Compact search on a server: scan codes in RAM, then rescore on originals read from Chroma."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -6,28 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from meanbit.adapters.chroma.api import RawCollection, Reply, Write, only
-from meanbit.adapters.chroma.layouts.base import Upgraded, to_distances
+from meanbit.adapters.chroma.api import COLUMNS, RawCollection, Reply, Write, only
+from meanbit.adapters.chroma.layouts.compact.filters import Filter
 from meanbit.adapters.chroma.layouts.compact.in_records.follower import Follower
 from meanbit.adapters.chroma.layouts.compact.in_records.guard import Guard
 from meanbit.adapters.chroma.layouts.compact.in_records.replica import Shortlist
+from meanbit.adapters.chroma.layouts.compact.search import STEP_VALUES, Asked, Compact, Hits
 from meanbit.adapters.chroma.stored.companion import Companion, Origin, StoredTuning
 from meanbit.adapters.chroma.stored.records import CompactForm
 from meanbit.core.arrays.exact import similarity, top_k, unit
-from meanbit.core.checks import MAX_K, Floats, slices
+from meanbit.core.checks import MAX_K, Floats, Ids, slices
 from meanbit.core.recall.effort import Effort, candidates_for, generous_candidates
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
 
-# The most vector values that one step of a search holds.
-_STEP_VALUES = 4_000_000
-# Given ids and a filter together, SQLite tries each id against each of the filter's matches.
-_FEW_IDS = 8
 # Each candidate is a record to read, so a query looks no further than this of its own accord.
 _MOST_RETRIED = 2000
 
 
-class Compact(Upgraded):
+class InRecords(Compact):
     """Records from before a stream's freeze are never rewritten: the replica encodes them."""
 
     form: CompactForm
@@ -48,9 +45,6 @@ class Compact(Upgraded):
 
     async def send(self, method: Write, columns: dict[str, Any]) -> None:
         await self.follower.write(method, columns)
-
-    async def _store(self, method: Write, vectors: Floats, columns: dict[str, Any]) -> None:
-        await self.send(method, await self.api.compute(self.stored, vectors, columns))
 
     async def guard_recall(self, written: Floats) -> None:
         await self._guard.after_write(written)
@@ -73,70 +67,46 @@ class Compact(Upgraded):
         await self.companion.set_tuning(tuning)
         self.follower.tuning = tuning
 
-    async def _search(
-        self,
-        queries: Floats,
-        k: int,
-        include: list[str],
-        max_age: float,
-        candidates: int | None = None,
-        **filters: Any,
-    ) -> Reply:
-        # Asked once: another thread may see a stream freeze while this one searches.
-        frozen = self.space is not None
-        rows = len(await self.follower.replica(max_age)) if frozen else 0
-        effort = (
-            Effort(max(k, candidates)) if candidates else Effort(self.candidates(k, rows)).guarded()
-        )
-        among = await self._matching(frozen, **filters)
-        columns = ["metadatas", *(column for column in ("documents", "uris") if column in include)]
-        hits: list[Reply] = []
-        if among is not None and (len(among) <= effort.candidates or not frozen):
-            stored = await self._fetch(among, columns)
-            for part in slices(len(queries), 256):
-                hits += await self.api.compute(self._rank, queries[part], k, stored, None)
-        else:
-            hits = await self._by_codes(queries, k, effort, among, columns)
-        return {
-            column: [each[column] for each in hits] if column in ("ids", *include) else None
-            for column in ("ids", "embeddings", "documents", "uris", "metadatas", "distances")
-        } | {"data": None}
+    async def load(self, max_age: float) -> int:
+        return len(await self.follower.replica(max_age))
+
+    async def _nearest(
+        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Filter | None
+    ) -> list[Hits]:
+        k, among = asked.k, await self._matching(ids, where)
+        effort = Effort(self.candidates(k, asked.rows)).guarded()
+        effort = Effort(max(k, asked.candidates)) if asked.candidates else effort
+        if among is None and not asked.rows:
+            among = await self.raw.ids()
+        if among is None or (asked.rows and len(among) > effort.candidates):
+            return await self._by_codes(queries, asked, effort, among)
+        stored, found = await self._fetch(among, asked.columns), []
+        for part in slices(len(queries), 256):
+            found += await self.api.compute(self._rank_all, queries[part], k, stored)
+        return found
 
     async def _by_codes(
-        self, queries: Floats, k: int, effort: Effort, among: list[str] | None, columns: list[str]
-    ) -> list[Reply]:
-        hits: list[Reply] = []
-        count = effort.candidates
-        for part in slices(len(queries), max(1, _STEP_VALUES // (count * self.plan.dim))):
-            stored, found = await self._shortlist(queries[part], k, count, among, columns)
-            hits += await self.api.compute(self._rank, queries[part], k, stored, found)
-        again = [row for row, hit in enumerate(hits) if hit["misses"] > effort.most_misses(k)]
+        self, queries: Floats, asked: Asked, effort: Effort, among: list[str] | None
+    ) -> list[Hits]:
+        ranked, k, count = [], asked.k, effort.candidates
+        for part in slices(len(queries), max(1, STEP_VALUES // (count * self.plan.dim))):
+            stored, lists = await self._shortlist(queries[part], k, count, among, asked.columns)
+            ranked += await self.api.compute(self._rank, queries[part], k, stored, lists)
+        found = [hits for hits, _ in ranked]
+        again = [row for row, (_, misses) in enumerate(ranked) if misses > effort.most_misses(k)]
         if again and effort.wider().candidates <= _MOST_RETRIED:
-            wider = await self._by_codes(queries[again], k, effort.wider(), among, columns)
-            for row, hit in zip(again, wider, strict=True):
-                hits[row] = hit
-        return hits
-
-    async def _matching(
-        self, frozen: bool, ids: Sequence[str] | None = None, **filters: Any
-    ) -> list[str] | None:
-        """The ids that a search may return. None: all, once there is a Space to scan by."""
-        if not any(filters.values()) and (frozen or ids is not None):
-            return None if ids is None else list(dict.fromkeys(ids))
-        if ids is None:
-            return await self.raw.ids(**filters)
-        wanted = set(ids)
-        if 0 < len(wanted) <= _FEW_IDS:
-            filters["ids"] = list(wanted)
-        return [name for name in await self.raw.ids(**filters) if name in wanted]
+            wider = await self._by_codes(queries[again], asked, effort.wider(), among)
+            for row, hits in zip(again, wider, strict=True):
+                found[row] = hits
+        return found
 
     async def _fetch(self, names: list[str], columns: list[str]) -> Reply:
         """Those of the records that exist and are sound, with their originals as "vectors"."""
-        empty: Reply = {column: [] for column in ("ids", *columns)}
-        stored = await self.raw.get(names, columns) if names else empty
+        empty: Reply = {column: [] for column in ("ids", "metadatas", *columns)}
+        stored = await self.read(names, columns) if names else empty
         vectors, sound = await self.api.compute(self.form.originals, stored)
         if not sound.all():
-            self.follower.report(only(stored, ~sound)["ids"])
+            self.follower.reported.report(only(stored, ~sound)["ids"])
             stored, vectors = only(stored, sound), vectors[sound]
         return stored | {"vectors": vectors}
 
@@ -156,40 +126,21 @@ class Compact(Upgraded):
             gone = list(set(names).difference(stored["ids"]))
             await self.follower.forget(gone if rounds != 3 else None)
 
+    def _rank_all(self, queries: Floats, k: int, stored: Reply) -> list[Hits]:
+        rows = np.arange(len(stored["ids"]))
+        return [_best(stored, rows, each, k) for each in self._score(queries, stored["vectors"])]
+
     def _rank(
-        self, queries: Floats, k: int, stored: Reply, found: list[Shortlist] | None
-    ) -> list[Reply]:
-        """The best k for each query among its own `found`, or else among all that is `stored`."""
-        vectors = stored["vectors"]
-        rows = np.arange(len(vectors))
-        if found is None:
-            scored = [(rows, scores) for scores in self._score(queries, vectors)]
-        else:
-            place = dict(zip(stored["ids"], rows.tolist(), strict=True))
-            lists = (
-                np.array([place[n] for n in each.names if n in place], np.intp) for each in found
-            )
-            scored = [
-                (own, self._score(query[None], vectors[own])[0])
-                for query, own in zip(queries, lists, strict=True)
-            ]
-        hits = []
-        for number, (own, scores) in enumerate(scored):
-            best = top_k(scores[None], k)[0]
-            picked = own[best].tolist()
-            hit: Reply = {
-                column: [stored[column][row] for row in picked]
-                for column in ("ids", "metadatas", "documents", "uris")
-                if stored.get(column) is not None
-            }
-            hit["distances"] = (to_distances(scores[best], self.plan.metric) + 0.0).tolist()
-            hit["embeddings"] = vectors[picked].astype(np.float64) if picked else []
-            if found is not None:
-                hit["misses"] = found[number].expected_misses(
-                    scores, float(scores[best].min(initial=np.inf))
-                )
-            hits.append(hit)
-        return hits
+        self, queries: Floats, k: int, stored: Reply, lists: list[Shortlist]
+    ) -> list[tuple[Hits, float]]:
+        """Each query's best in its own shortlist, and how many better ones that may have missed."""
+        place, ranked = {name: row for row, name in enumerate(stored["ids"])}, []
+        for query, listed in zip(queries, lists, strict=True):
+            rows = np.array([place[name] for name in listed.names if name in place], np.intp)
+            scores = self._score(query[None], stored["vectors"][rows])[0]
+            hits = _best(stored, rows, scores, k)
+            ranked.append((hits, listed.expected_misses(scores, min(hits.scores, default=np.inf))))
+        return ranked
 
     def _score(self, queries: Floats, vectors: Floats) -> Floats:
         if not len(vectors):
@@ -199,3 +150,12 @@ class Compact(Upgraded):
         if self.plan.scores == "centred":
             queries, vectors = unit(queries), unit(vectors)
         return similarity(queries, vectors, self.plan.metric)
+
+
+def _best(stored: Reply, rows: Ids, scores: Floats, k: int) -> Hits:
+    """With records of its own, so that a large batch does not hold on to all of its candidates."""
+    best = top_k(scores[None], k)[0]
+    picked = rows[best].tolist()
+    records = {c: [stored[c][row] for row in picked] for c in COLUMNS if stored.get(c) is not None}
+    vectors = {"vectors": stored["vectors"][rows[best]]}
+    return Hits(records | vectors, list(range(len(picked))), scores[best].tolist())

@@ -1,7 +1,5 @@
 """The codes of a compact collection, in RAM. Chroma holds the truth; this is rebuilt from it."""
 
-import ctypes
-import sys
 import threading
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -9,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meanbit.adapters.chroma.layouts.compact.memory import return_freed_memory
 from meanbit.adapters.chroma.layouts.compact.names import NameTable
 from meanbit.adapters.chroma.stored.records import Searchable
 from meanbit.core.arrays.exact import top_k
-from meanbit.core.checks import Floats, for_kernel
+from meanbit.core.checks import Floats, Ids, for_kernel
 from meanbit.core.space.space import Space
 
 
@@ -80,63 +79,50 @@ class Replica:
     def __len__(self) -> int:
         return len(self._index) + len(self._outliers.vectors)
 
-    @property
-    def bloated(self) -> bool:
-        """Whether the names of deleted records outnumber the rest."""
-        return len(self._names) > 2 * len(self._index) + 50_000
-
     def holds_any(self, names: Sequence[str]) -> bool:
         with self._guard:
-            rows = self._names.rows(names)
-            coded = (rows >= 0).any() and self._index.contains(rows[rows >= 0]).any()
+            coded = self._index.contains(self._keys(names)).any()
             return bool(coded) or not self._outliers.vectors.keys().isdisjoint(names)
 
     def put(self, records: Searchable) -> None:
         with self._guard:
-            self._outliers.remove(records.names)
+            self._remove([*records.names, *records.outliers])
             if records.outliers:
-                self._remove(list(records.outliers))
                 self._outliers.put(records.outliers)
             if records.names:
-                known = len(self._names)
-                rows = self._names.enter(records.names)
-                if (rows < known).any():
-                    self._index.remove(rows[rows < known])
-                self._index.add_codes(records.codes, rows)
+                self._names.enter(self._index.add_codes(records.codes), records.names)
 
     def remove(self, names: Sequence[str]) -> None:
         with self._guard:
             self._remove(names)
 
+    def _keys(self, names: Sequence[str]) -> Ids:
+        keys = self._names.keys(names)
+        return keys[keys >= 0]
+
     def _remove(self, names: Sequence[str]) -> None:
         self._outliers.remove(names)
-        rows = self._names.rows(names)
-        if (rows >= 0).any():
-            self._index.remove(rows[rows >= 0])
+        if len(keys := self._keys(names)):
+            self._index.remove(keys)
+        if len(self._names) > 2 * len(self._index) + 1024:
+            self._names = self._names.only(self._index.ids)
 
     def keep_only(self, names: Sequence[str]) -> None:
         with self._guard:
             self._outliers.remove(self._outliers.vectors.keys() - names)
-            gone = np.setdiff1d(self._index.ids, self._names.rows(names))
-            if len(gone):
-                self._index.remove(gone)
+            self._index.remove(np.setdiff1d(self._index.ids, self._keys(names)))
 
     def tidy(self) -> None:
         """After loading: let the index sort its rows, and give the memory that took back."""
         self.nearest(self._probe, 1, 1, None)
-        # glibc keeps freed pages, which here come to several times the size of the codes.
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        return_freed_memory()
 
     def nearest(
         self, queries: Floats, k: int, count: int, among: Sequence[str] | None
     ) -> list[Shortlist]:
         """For each query, up to `count` names chosen by their codes, and the k best outliers."""
         with self._guard:
-            allow = None
-            if among is not None:
-                rows = self._names.rows(among)
-                allow = rows[rows >= 0]
+            allow = None if among is None else self._keys(among)
             coded = self._index.shortlist(queries, count, allow=allow)
             found = zip(*coded, self._outliers.best(queries, k, among), strict=True)
             return [
