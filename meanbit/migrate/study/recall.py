@@ -13,9 +13,8 @@ from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, slices
 from meanbit.core.recall.effort import least_effort
 from meanbit.core.recall.query_set import QuerySet, all_meet, stand_in_sets
-from meanbit.migrate.records.compare import fetch
 from meanbit.migrate.reports import Recall
-from meanbit.migrate.runtime.batches import walk
+from meanbit.migrate.runtime.batches import fetch, walk
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.study.queries import load_queries
 from meanbit.migrate.study.sample import sample
@@ -73,7 +72,7 @@ class RecallMeter:
         count, depth = len(kind.queries), self.k + kind.extra
         ours = np.s_[:count] if kind is self._sets[0] else np.s_[-count:]
         true_scores = self._exact.scores[ours]
-        true_ids = np.frompyfunc(self._ids.get, 1, 1)(self._exact.rows[ours])
+        true_ids = np.asarray(np.frompyfunc(self._ids.get, 1, 1)(self._exact.rows[ours]))
         scores, ids = np.full((count, depth), np.nan, np.float32), np.full((count, depth), None)
         meter = self.pace.meter("measuring recall", count)
         for part in slices(count, _QUERIES_A_CALL):
