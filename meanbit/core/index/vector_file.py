@@ -17,6 +17,7 @@ from meanbit.core.arrays.exact import ExactSearch, lengths, top_k, unit
 from meanbit.core.arrays.pages import release_pages
 from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel
 from meanbit.core.kernels import rescoring
+from meanbit.core.kernels.paging import bring_in
 from meanbit.core.space.extent import has_huge_column
 from meanbit.core.space.space import Space
 from meanbit.core.space.transform import needs_direction
@@ -233,6 +234,7 @@ class VectorFile:
                 self.release()
 
     def _rows(self, slots: Ids) -> Codes:
+        bring_in(self.saved, self.added, for_kernel(slots, np.int64))
         later = slots >= len(self.saved)
         if not later.any():
             return self.saved[slots]
@@ -272,6 +274,8 @@ def _frozen(rows: Codes) -> Codes:
 
 def _mapped(file: IO[bytes], row_bytes: int) -> Codes:
     pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    # Else each row would bring hundreds of its neighbours. `bring_in` reads ahead where that helps.
+    pages.madvise(mmap.MADV_RANDOM)
     return np.ndarray((len(pages) // row_bytes, row_bytes), np.uint8, pages)
 
 

@@ -13,6 +13,7 @@ from meanbit.core.kernels.heap import (
     score_of,
     sort_best_first,
 )
+from meanbit.core.kernels.paging import overlap_if_slow, place_of
 from meanbit.core.kernels.products import dot
 from meanbit.core.kernels.simd import convert, load, prefetch, reinterpret, splat, store, total
 
@@ -39,7 +40,7 @@ def _from_halves(halves: Any) -> Any:
 @step
 def _unpack(stored: Any, slot: Any, dim: Any, out: Any) -> None:
     """One stored row as floats. A narrow row is (length, step, values); see VectorFile."""
-    rows, row = _place(stored, slot)
+    rows, row = place_of(stored.saved, stored.added, slot)
     at, whole = row * rows.shape[1], dim & ~15
     if stored.value_bytes == 4:
         for column in range(0, whole, 16):
@@ -85,15 +86,9 @@ def _score(stored: Any, query: Any, vector: Any) -> Any:
 
 @step
 def _fetch(stored: Any, slot: Any) -> None:
-    rows, row = _place(stored, slot)
+    rows, row = place_of(stored.saved, stored.added, slot)
     for at in range(row * rows.shape[1], (row + 1) * rows.shape[1], 64):
         prefetch(rows, at)
-
-
-@step
-def _place(stored: Any, slot: Any) -> Any:
-    saved = len(stored.saved)
-    return (stored.saved, slot) if slot < saved else (stored.added, slot - saved)
 
 
 @kernel
@@ -105,7 +100,7 @@ def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any)
     every = np.full(shortlists.shape, -np.inf, np.float32)
     dim, count = queries.shape[1], len(stored.saved) + len(stored.added)
     query, vector = np.zeros(len(stored.mean), np.float32), np.zeros(len(stored.mean), np.float32)
-    heap = np.empty(scores.shape[1], np.int64)
+    heap, clock = np.empty(scores.shape[1], np.int64), np.zeros(3, np.int64)
     for row in range(len(queries)):
         gain = np.float32(1)
         if stored.measure == COSINE:
@@ -119,6 +114,7 @@ def rescore(queries: Any, stored: Any, shortlists: Any, scores: Any, slots: Any)
             if place + _AHEAD < shortlists.shape[1]:
                 _fetch(stored, shortlists[row, place + _AHEAD])
             if place >= 0 and 0 <= shortlists[row, place] < count:
+                overlap_if_slow(stored.saved, stored.added, shortlists[row], place, clock)
                 _unpack(stored, shortlists[row, place], dim, vector)
                 every[row, place] = _score(stored, query, vector)
                 key = key_of(every[row, place], shortlists[row, place])
