@@ -56,11 +56,6 @@ def calls(data):
     times["`search`, `rescore=None`"] = seconds(bare.search, queries)
     times["`tune`"] = seconds(lambda _: index.tune(0.95, data.known))
     times["`search`, tuned"] = seconds(index.search, queries)
-    for share in (0.001, 0.1, 0.5):
-        allow = np.flatnonzero(random.random(len(rows)) < share)
-        times[f"`search`, {share:.1%} allowed"] = seconds(
-            lambda q, a=allow: index.search(q, allow=a), queries[:50]
-        )
     bar = np.median(index.search(queries)[0][:, -1])
     times["`range_search`, about 10 hits"] = seconds(lambda q: index.range_search(q, bar), queries)
     some = random.choice(len(rows), 200, replace=False)

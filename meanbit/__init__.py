@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from meanbit.core.analysis.forecast import forecast
     from meanbit.core.analysis.ranking import compare_scores
     from meanbit.core.analysis.thresholds import translate_threshold, unrelated_threshold
-    from meanbit.core.index import Index
+    from meanbit.core.index import Filter, Index
 
 __version__ = "0.2.0"
 
@@ -26,6 +26,7 @@ __all__ = [
     "Block",
     "CheckFailed",
     "DriftMonitor",
+    "Filter",
     "Index",
     "InputError",
     "MeanbitError",
@@ -48,6 +49,7 @@ __all__ = [
 # Loaded on first use: the compiler behind Index takes longer to import than all the rest.
 _ON_DEMAND = {
     "DriftMonitor": "analysis.drift",
+    "Filter": "index",
     "Index": "index",
     "compare_scores": "analysis.ranking",
     "diagnose": "analysis.diagnosis",

@@ -1,4 +1,6 @@
 import os
+import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -321,3 +323,71 @@ def test_tuning_without_queries_is_not_misled_by_copies_or_overlapping_chunks(co
         meanbit.forecast(space, vector_file, queries=queries).recall_at(forecast.candidates).low
         > 0.9
     )
+
+
+@pytest.mark.parametrize("rescore", ["float32", None])
+@pytest.mark.parametrize("allowed", [0, 3, 600, 6000, 11_000])
+def test_a_reused_filter_finds_what_its_ids_find_and_follows_writes(allowed, rescore):
+    rows, queries = clustered(12_000), clustered(40, seed=1)
+    index = filled(rows, rescore, code_bytes=24)
+    ids = np.append(np.argsort(rows @ queries[0])[:allowed], 20_000)
+    reused = pickle.loads(pickle.dumps(meanbit.Filter(ids)))
+
+    def check():
+        for query in queries:
+            plain = index.search(query, allow=ids)
+            np.testing.assert_array_equal(index.search(query, allow=reused), plain)
+
+    check()
+    index.remove(ids[:2])
+    index.add(queries[:2], [20_000, 20_001])
+    check()
+    assert index.search(queries[0], 1, allow=reused)[1].tolist() == [[20_000]]
+
+
+def test_a_filter_does_not_keep_replaced_rows_alive():
+    index, reused = filled(clustered(3000)), meanbit.Filter(range(1000))
+    index.search(clustered(50, seed=1), allow=reused)
+    old = weakref.ref(index._state.vectors)
+    index.add(clustered(1, seed=2))
+    assert old() is None
+
+
+def test_reload_takes_up_another_save_and_loses_no_write(cone, tmp_path):
+    rows = cone(300, 32)
+    writer = filled(rows[:200])
+    writer.save(tmp_path)
+    reader = meanbit.Index.load(tmp_path)
+    assert not reader.reload(tmp_path)
+    for step in (200, 201):
+        writer.remove([step - 200])
+        writer.add(rows[step], [step])
+        writer.save(tmp_path)
+        assert reader.reload(tmp_path)
+        assert not reader.reload(tmp_path)
+        np.testing.assert_array_equal(reader.search(rows), writer.search(rows))
+    reader.add(rows[250], [250])
+    reader.save(tmp_path)
+    writer.add(rows[260], [260])
+    with pytest.raises(meanbit.InputError, match="would lose them"):
+        writer.reload(tmp_path)
+    assert writer.contains([250, 260]).tolist() == [False, True]
+    filled(rows[100:]).save(tmp_path)
+    with pytest.raises(meanbit.SpaceError, match="another Space"):
+        reader.reload(tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs Linux to empty the cache")
+def test_rows_that_are_out_of_the_page_cache_are_read_rightly(tmp_path):
+    rows, queries = clustered(12_000), clustered(20, seed=1)
+    index = filled(rows)
+    index.save(tmp_path)
+    warm = index.search(queries)
+    for read, expected in [
+        (lambda: index.search(queries), warm),
+        (lambda: index.reconstruct(index.ids), rows),
+    ]:
+        index.release()
+        with next(tmp_path.glob("vectors-*")).open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        np.testing.assert_array_equal(read(), expected)

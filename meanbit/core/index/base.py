@@ -20,6 +20,7 @@ from meanbit.core.checks import (
     for_kernel,
 )
 from meanbit.core.errors import InputError
+from meanbit.core.index.filters import Allowed, Filter, allowed_by
 from meanbit.core.index.forks import now_and_after_forks
 from meanbit.core.index.id_map import MAX_ROWS
 from meanbit.core.index.rows import Rows, Tuning
@@ -45,7 +46,7 @@ class BaseIndex(ABC, Generic[State]):
 
     @abstractmethod
     def _search(
-        self, state: State, queries: Floats, k: int, effort: Effort, allowed: Ids | None
+        self, state: State, queries: Floats, k: int, effort: Effort, allowed: Allowed | None
     ) -> Hits: ...
 
     def _current(self) -> State:
@@ -116,14 +117,14 @@ class BaseIndex(ABC, Generic[State]):
         queries: ArrayLike,
         k: int = 10,
         *,
-        allow: ArrayLike | None = None,
+        allow: ArrayLike | Filter | None = None,
         candidates: int | None = None,
         probed_share: float | None = None,
     ) -> tuple[Floats, Ids]:
         """(queries, k) scores and ids, best first. Short rows end in -inf and -1.
 
-        `allow` lists the only ids that may be returned. `candidates` and `probed_share` override
-        what `tune` chose.
+        `allow` lists the only ids that may be returned; a `Filter` of them is quicker to use again.
+        `candidates` and `probed_share` override what `tune` chose.
         """
         state, k = self._current(), check_k(k)
         effort = state.effort(k)
@@ -136,19 +137,19 @@ class BaseIndex(ABC, Generic[State]):
                     f"probed_share must be above 0 and at most 1, got {probed_share!r}"
                 )
             effort = Effort(effort.candidates, float(probed_share))
-        allowed = None if allow is None else state.id_map.present(as_ids(allow))
+        allowed = allowed_by(allow, state)
         scores, slots = self._search(state, self._queries(queries), k, effort, allowed)
         return scores, state.id_map.ids_of(slots)
 
     def range_search(
-        self, queries: ArrayLike, threshold: float, *, allow: ArrayLike | None = None
+        self, queries: ArrayLike, threshold: float, *, allow: ArrayLike | Filter | None = None
     ) -> tuple[Ids, Floats, Ids]:
         """Hits that score at least `threshold`: query i has those at offsets[i]:offsets[i + 1]."""
         if np.isnan(threshold):
             raise InputError("the threshold is NaN. Give the least score that counts as a hit")
         state, rows = self._current(), self.space.check(queries, "queries")
-        allowed = None if allow is None else state.id_map.present(as_ids(allow))
-        most = state.id_map.live if allowed is None else len(allowed)
+        allowed = allowed_by(allow, state)
+        most = state.id_map.live if allowed is None else len(allowed.slots)
         offsets, scores, slots = range_by_search(
             lambda some, k: self._search(state, some, k, state.effort(k), allowed),
             rows,

@@ -9,7 +9,7 @@ import numpy as np
 from meanbit.core import storage
 from meanbit.core.checks import Ids, check_count
 from meanbit.core.errors import SpaceError
-from meanbit.core.index.saves import Place
+from meanbit.core.index.saves import SavePlace
 from meanbit.core.index.vector_file import VectorFile
 from meanbit.core.space.space import Space
 from meanbit.core.storage import Arrays, StrPath, take
@@ -27,9 +27,9 @@ class Saved(NamedTuple):
     vectors: VectorFile | None
 
 
-def folder_place(folder: StrPath) -> Place:
+def folder_place(folder: StrPath) -> SavePlace:
     path = Path(folder).expanduser().resolve()
-    return Place(path, path / MANIFEST, path)
+    return SavePlace(path, path / MANIFEST, path)
 
 
 def save_folder(

@@ -11,16 +11,11 @@ from numpy.typing import ArrayLike
 
 from meanbit.core.arrays.matrix import aligned
 from meanbit.core.arrays.parallel import cores, in_parallel
-from meanbit.core.checks import (
-    Codes,
-    Floats,
-    Ids,
-    as_ids,
-    check_count,
-)
-from meanbit.core.errors import InputError
+from meanbit.core.checks import Codes, Floats, Ids, check_count
+from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.index import format
 from meanbit.core.index.base import BaseIndex
+from meanbit.core.index.filters import Allowed, Filter, allowed_by
 from meanbit.core.index.folder import folder_place
 from meanbit.core.index.id_map import MAX_ROWS
 from meanbit.core.index.pickling import reduced
@@ -34,6 +29,7 @@ from meanbit.core.storage import StrPath
 
 _QUERIES_A_TASK = 64
 _FEW = 256  # Rows that are as quickly scored exactly.
+_QUERIES_TO_NARROW = 24  # Copying a filter's codes costs about as much as this many full scans.
 
 
 class Index(BaseIndex[Snapshot]):
@@ -105,12 +101,12 @@ class Index(BaseIndex[Snapshot]):
             self.edits += 1
 
     def shortlist(
-        self, queries: ArrayLike, count: int, *, allow: ArrayLike | None = None
+        self, queries: ArrayLike, count: int, *, allow: ArrayLike | Filter | None = None
     ) -> tuple[Floats, Ids]:
         """(queries, count) rough scores and ids, in no order, for a caller that rescores them."""
         state, prepared = self._current(), self.space.prepare_queries(queries)
-        id_map = state.id_map
-        skip = id_map.dead if allow is None else id_map.all_but(id_map.present(as_ids(allow)))
+        id_map, allowed = state.id_map, allowed_by(allow, state)
+        skip = id_map.dead if allowed is None else allowed.skip
         found = state.shortlist(prepared, Effort(check_count("count", count, 1, MAX_ROWS)), skip)
         return found.estimates, id_map.ids_of(state.slots_at(found.positions))
 
@@ -163,21 +159,41 @@ class Index(BaseIndex[Snapshot]):
         index.saves.note(place, version, (0, hash(attachment)))
         return index
 
+    def reload(self, folder: StrPath) -> bool:
+        """Take up a save that was made since this index was read from `folder`, or saved there.
+
+        Returns whether there was one. Searches go on meanwhile, and see the old rows or the new.
+        """
+        place = folder_place(folder)
+        if self.saves.has_seen(place):
+            return False
+        saved = Index.load(folder)
+        if saved.space != self.space:
+            raise SpaceError(f"the index in {folder} has another Space. Open it with Index.load")
+        with self._writing:
+            if self.saves.edits_at(place) != (self.edits, hash(self.attachment)):
+                raise InputError(
+                    f"this index has rows that it has not read from {folder} or saved there, and "
+                    "reloading would lose them. Save it, or open the folder with Index.load"
+                )
+            self._state, self.attachment = saved._state, saved.attachment
+            self.edits += 1
+            self.saves.adopt(place, saved.saves, (self.edits, hash(self.attachment)))
+        return True
+
     def _search(
-        self, state: Snapshot, queries: Floats, k: int, effort: Effort, allowed: Ids | None
+        self, state: Snapshot, queries: Floats, k: int, effort: Effort, allowed: Allowed | None
     ) -> tuple[Floats, Ids]:
         id_map, vectors = state.id_map, state.vectors
-        among = id_map.live if allowed is None else len(allowed)
+        among = id_map.live if allowed is None else len(allowed.slots)
         if vectors is not None and among <= max(effort.candidates, _FEW, id_map.live >> 7):
-            slots = id_map.live_slots() if allowed is None else allowed
+            slots = id_map.live_slots() if allowed is None else allowed.slots
             return state.exactly(queries, k, slots)
         skip = id_map.dead
         if allowed is not None:
             # The allowed rows may lie in any partition, and far from the query.
-            skip, effort = (
-                id_map.all_but(allowed),
-                effort._replace(candidates=2 * effort.candidates, share=1.0),
-            )
+            effort = effort._replace(candidates=2 * effort.candidates, share=1.0)
+            state, skip = _narrowed(state, allowed, len(queries)), allowed.skip
         if len(queries) <= _QUERIES_A_TASK:
             return state.search(queries, k, effort, skip)
         size = _QUERIES_A_TASK
@@ -205,3 +221,12 @@ class Index(BaseIndex[Snapshot]):
             finally:
                 self._writing.release()
         return self._state
+
+
+def _narrowed(state: Snapshot, allowed: Allowed, queries: int) -> Snapshot:
+    allowed.queries_served += queries
+    worth_it = allowed.queries_served >= _QUERIES_TO_NARROW
+    if allowed.narrowed is None and worth_it and len(allowed.slots) < 0.6 * state.id_map.live:
+        partitions = state.partitions.only(state.id_map.clear_in(allowed.skip))
+        allowed.narrowed = replace(state, partitions=partitions)
+    return allowed.narrowed or state

@@ -14,7 +14,7 @@ from meanbit.core.checks import Codes, Floats, Ids, chunks
 from meanbit.core.codecs.side_bytes import SIDE_BYTES, cells_of
 from meanbit.core.index.id_map import with_room
 from meanbit.core.kernels.bookkeeping import move_rows
-from meanbit.core.kernels.scan import Rows
+from meanbit.core.kernels.scan import Blocked
 
 PointsOf = Callable[[Ids], Floats]  # From slots.
 
@@ -53,12 +53,14 @@ class Partitions:
         return self.blocks.nbytes + self.slots.nbytes + self.starts.nbytes + centres
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> Blocked:
         routers, own = self.centres or self.cells, self.centres or _NO_CENTRES
         filled = np.flatnonzero(self.starts[1:] > self.starts[:-1])
         bias = np.full(len(routers.scales), -np.inf, np.float32)
         bias[filled] = -routers.half_squares[filled] if self.euclid else 0
-        return Rows(self.blocks, self.slots, self.count, self.starts, own.tiles, own.scales, bias)
+        return Blocked(
+            self.blocks, self.slots, self.count, self.starts, own.tiles, own.scales, bias
+        )
 
     def read(self, positions: Ids) -> Codes:
         return self.blocks[positions >> 6, :, positions & 63]
@@ -111,6 +113,11 @@ class Partitions:
         partitions = self._sorted(parts, matrix.count, alive)
         return replace(partitions, centres=matrix, first_parts=np.array(first_parts))
 
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        """A copy of the rows whose slots are kept, each in the partition that it was in."""
+        order = np.flatnonzero(kept[self.slots[: self.count]])
+        return self._moved(order, np.searchsorted(order, self.starts))
+
     def _cells(self, start: int) -> NDArray[np.uint16]:
         """The cell of each row from position `start` on."""
         cells = np.empty(self.count - start, np.uint16)
@@ -136,7 +143,9 @@ class Partitions:
         parts[~alive[self.slots[: self.count]]] = count  # The dead sort last, and are cut off.
         order = np.argsort(parts, kind="stable")
         starts = np.searchsorted(parts[order], np.arange(count + 1, dtype=np.uint16))
-        order = order[: starts[-1]]
+        return self._moved(order[: starts[-1]], starts)
+
+    def _moved(self, order: Ids, starts: Ids) -> Self:
         blocks = aligned(((len(order) + 63) >> 6, *self.blocks.shape[1:]), np.uint8)
         move_rows(self.blocks, order, blocks)
         return replace(

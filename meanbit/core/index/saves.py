@@ -16,7 +16,7 @@ _LOCK = ".save.lock"
 _TUNED = ".tuned"
 
 
-class Place(NamedTuple):
+class SavePlace(NamedTuple):
     path: Path
     file: Path  # Every save replaces it.
     home: Path  # The folder for the lock.
@@ -50,16 +50,26 @@ class Saves:
         """For a copy of an index. It counts edits anew, so its next save counts as a change."""
         self._seen = {path: seen._replace(edits=None) for path, seen in other._seen.items()}
 
-    def note(self, place: Place, version: object, edits: object) -> None:
+    def note(self, place: SavePlace, version: object, edits: object) -> None:
         """For a read, `version` is taken first, so that a racing save never passes as seen."""
         self._seen[place.path] = _Seen(place.contents_version(version), version, edits)
+
+    def adopt(self, place: SavePlace, other: "Saves", edits: object) -> None:
+        """For an index that has taken the rows which `other`'s index read."""
+        self._seen[place.path] = other._seen[place.path]._replace(edits=edits)
+
+    def has_seen(self, place: SavePlace) -> bool:
+        return place.path in self._seen and self._seen[place.path].version == place.version()
+
+    def edits_at(self, place: SavePlace) -> object:
+        return self._seen[place.path].edits if place.path in self._seen else None
 
     def note_tuning(self) -> None:
         """A tuning that was asked for wins over one that another saver has made meanwhile."""
         for path, seen in list(self._seen.items()):
             self._seen[path] = seen._replace(tuned_since=True)
 
-    def is_stale(self, place: Place) -> bool:
+    def is_stale(self, place: SavePlace) -> bool:
         """Whether a save that this index has not seen has changed more than the tuning."""
         seen, now = self._seen.get(place.path), place.version()
         if now is None or seen is None:
@@ -68,7 +78,7 @@ class Saves:
 
     def save(
         self,
-        place: Place,
+        place: SavePlace,
         write: Callable[[], None],
         edits: Callable[[], object],
         take_tuning: Callable[[], None],

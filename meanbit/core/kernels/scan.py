@@ -48,8 +48,8 @@ class Scoring(NamedTuple):
     least_variance: np.float32
 
 
-class Rows(NamedTuple):
-    """Blocked rows: those before `starts[-1]` are sorted by partition, and the rest are a tail."""
+class Blocked(NamedTuple):
+    """Rows before `starts[-1]` are sorted by partition, and the rest are a tail."""
 
     blocks: Any
     slots: Any

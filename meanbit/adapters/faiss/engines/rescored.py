@@ -17,6 +17,7 @@ from meanbit.core import storage
 from meanbit.core.arrays.ranges import Hits
 from meanbit.core.checks import Codes, Floats, Ids, as_ids, chunks
 from meanbit.core.index.base import BaseIndex
+from meanbit.core.index.filters import Allowed
 from meanbit.core.index.folder import load_folder, save_folder
 from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.rows import Rows, Tuning
@@ -139,9 +140,9 @@ class Rescored(BaseIndex[_NativeRows]):
         super()._publish(state, written)
 
     def _search(
-        self, state: _NativeRows, queries: Floats, k: int, effort: Effort, allowed: Ids | None
+        self, state: _NativeRows, queries: Floats, k: int, effort: Effort, allowed: Allowed | None
     ) -> Hits:
-        skip = state.id_map.dead if allowed is None else state.id_map.all_but(allowed)
+        skip = state.id_map.dead if allowed is None else allowed.skip
         return state.search(queries, k, effort, skip)
 
     def tune(

@@ -23,7 +23,7 @@ from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.index import Index
 from meanbit.core.index.folder import MANIFEST, folder_place
 from meanbit.core.index.pickling import reduced
-from meanbit.core.index.saves import Place
+from meanbit.core.index.saves import SavePlace
 from meanbit.core.storage import StrPath
 
 _KIND, _VERSION = "FAISS wrapper", 1
@@ -42,8 +42,8 @@ def is_vacant(path: Path) -> bool:
     return all(_LEFTOVER.fullmatch(each.name) for each in path.iterdir())
 
 
-def _place(path: Path, *, one_file: bool) -> Place:
-    return Place(path, path, side_folder(path)) if one_file else folder_place(path)
+def _place(path: Path, *, one_file: bool) -> SavePlace:
+    return SavePlace(path, path, side_folder(path)) if one_file else folder_place(path)
 
 
 def _edits(index: UpgradedIndex) -> object:
@@ -161,7 +161,7 @@ def save(index: UpgradedIndex, path: StrPath, *, documents: bool = False) -> Non
         )
 
 
-def _write(index: UpgradedIndex, place: Place) -> None:
+def _write(index: UpgradedIndex, place: SavePlace) -> None:
     engine: Any = index.engine
     path, _, home = place
     if isinstance(engine, centred.CentredFloats):
