@@ -11,6 +11,7 @@ import meanbit
 from integration.qdrant.engines import equals, params
 from integration.qdrant.relay import failure
 from integration.qdrant.samples import DIM, aliased, assert_exact, assert_same, points, upgraded
+from integration.qdrant.servers import wait_for
 from meanbit import InputError, SpaceError
 from meanbit.adapters.qdrant import rebuild, repair, wrap
 from meanbit.adapters.qdrant.migration.store import store_of
@@ -236,17 +237,18 @@ def test_a_snapshot_from_before_a_migration_restores_once_the_collection_is_dele
     assert client.space(name) is None and client.query_points(name, vectors[7]).points[0].id == 7
 
 
-def test_a_rollback_soon_after_a_cutover_brings_no_deleted_point_back(served, cone):
-    """The cut-over starts an optimisation, which the rollback's changes would cancel."""
-    raw = served.client
-    name, _ = aliased(served, cone(3000, DIM))
-    raw.update_collection(name, optimizers_config=optimizers())
+@rest_only
+def test_a_rollback_during_an_optimisation_brings_no_deleted_point_back(served, cone):
+    raw, gone = served.client, list(range(50))
+    name, _ = aliased(served, cone(900, DIM))
     migrate(raw, name, scores="original", in_place=True)
-    cutover(raw, name)
-    raw.delete(name, list(range(50)))
+    slow = m.HnswConfigDiff(m=100, ef_construct=900, full_scan_threshold=10, max_indexing_threads=1)
+    raw.update_collection(name, optimizers_config=optimizers(), hnsw_config=slow)
+    wait_for(lambda: raw.get_optimizations(name).running, "the optimiser")
+    raw.delete(name, gone)
     rollback(raw, name)
     served.optimise(name)
-    assert not raw.retrieve(name, list(range(50)))
+    assert not raw.retrieve(name, gone)
 
 
 def optimizers(**more):

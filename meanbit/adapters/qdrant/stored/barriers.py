@@ -77,7 +77,8 @@ async def _await_optimizer(
     most, began = -1, time.monotonic()
     advanced = began
     while True:
-        info, now = await api.get_collection(name), time.monotonic()
+        info: models.CollectionInfo = await api.get_collection(name)
+        now = time.monotonic()
         slow = now - began > _PATIENCE_SECONDS
         paused = info.config.optimizer_config.max_optimization_threads == 0
         if info.status in ("green", "red") or paused or (slow and will_do(info)):

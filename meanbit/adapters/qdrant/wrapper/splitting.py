@@ -7,7 +7,10 @@ from qdrant_client import models
 from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.failures import is_too_large
 
-_WITH_POINTS = {models.UpsertOperation: "upsert", models.UpdateVectorsOperation: "update_vectors"}
+_WITH_POINTS: dict[Any, str] = {
+    models.UpsertOperation: "upsert",
+    models.UpdateVectorsOperation: "update_vectors",
+}
 
 
 async def send(api: Api, method: str, name: str, arguments: dict[str, Any], most: int) -> Any:
