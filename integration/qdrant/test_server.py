@@ -131,7 +131,7 @@ def test_a_filter_at_strict_modes_limit_still_works(served, fit, cone):
 @pytest.mark.parametrize("in_place", [False, True])
 def test_shard_keys_travel_with_their_points(keyed, cone, in_place):
     raw, name, vectors = keyed.client, keyed.name(), cone(90, DIM)
-    raw.create_collection(name, params(DIM), sharding_method="custom")
+    raw.create_collection(name, params(DIM), sharding_method=m.ShardingMethod.CUSTOM)
     everyone = points(vectors)
     for key, shards, part in ("eu", 2, everyone[:60]), (7, 1, everyone[60:]):
         raw.create_shard_key(name, key, shards_number=shards)
@@ -158,7 +158,7 @@ def test_shard_keys_travel_with_their_points(keyed, cone, in_place):
 
 def test_one_id_under_two_shard_keys_stops_a_copy(keyed, cone):
     raw, name, listed = keyed.client, keyed.name(), points(cone(90, DIM))
-    raw.create_collection(name, params(DIM), sharding_method="custom")
+    raw.create_collection(name, params(DIM), sharding_method=m.ShardingMethod.CUSTOM)
     for key, part in ("eu", listed), ("us", listed[:1]):
         raw.create_shard_key(name, key)
         raw.upsert(name, part, shard_key_selector=key)
