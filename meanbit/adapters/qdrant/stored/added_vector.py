@@ -5,7 +5,7 @@ from typing import Any
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored import barriers, schema
 from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import KEY, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector
@@ -43,6 +43,7 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
             ),
         )
         config = models.DenseVectorNameConfig(dense=dense)
+        await barriers.await_idle(api, name)
         await api.create_vector_name(name, vector_name=ours.name, vector_name_config=config)
     if ours.name not in vectors or vectors[ours.name].on_disk is None:
         # Creation takes neither quantization nor placement.
@@ -51,7 +52,7 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
             quantization_config=params.quantization_config,
             on_disk=params.on_disk,
         )
-        await api.update_collection(name, vectors_config={ours.name: rest})
+        await _change(api, name, ours.name, rest)
 
 
 async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:
@@ -61,13 +62,14 @@ async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:
     if leaving and not keep:
         await restore_graph(api, name)
     for each in leaving:
+        await barriers.await_idle(api, name)
         await api.delete_vector_name(name, vector_name=each)
 
 
 async def drop_graph(api: Api, name: str, user_vector: str) -> None:
     change = models.VectorParamsDiff(hnsw_config=models.HnswConfigDiff(**schema.NO_GRAPH))
     if not schema.is_graphless((await vectors_of(api, name))[user_vector]):
-        await api.update_collection(name, vectors_config={user_vector: change})
+        await _change(api, name, user_vector, change)
 
 
 async def restore_graph(api: Api, name: str) -> None:
@@ -81,7 +83,7 @@ async def restore_graph(api: Api, name: str) -> None:
                 graph |= params.hnsw_config.model_dump(exclude_none=True)
             restored = models.HnswConfigDiff(**{"payload_m": graph["m"], **graph})
             change = models.VectorParamsDiff(hnsw_config=restored)
-            await api.update_collection(name, vectors_config={each: change})
+            await _change(api, name, each, change)
 
 
 async def place(
@@ -92,7 +94,13 @@ async def place(
     fields = schema.to_disk(params) if placement is None else placement
     if any(getattr(params, field) != value for field, value in fields.items()):
         change = models.VectorParamsDiff(**fields)
-        await api.update_collection(name, vectors_config={user_vector: change})
+        await _change(api, name, user_vector, change)
+
+
+async def _change(api: Api, name: str, vector: str, change: models.VectorParamsDiff) -> None:
+    await barriers.await_idle(api, name)
+    await api.update_collection(name, vectors_config={vector: change})
+    await barriers.await_settings(api, name)
 
 
 async def vectors_of(api: Api, name: str) -> dict[str, models.VectorParams]:

@@ -10,10 +10,10 @@ from typing import Any
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.stored.companion import Companion, real_name
+from meanbit.adapters.qdrant.stored import raised
 from meanbit.adapters.qdrant.stored.points import stored_matrix
-from meanbit.adapters.qdrant.stored.record import KEY, MAX_CANDIDATES, Entry
-from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup, record_of
+from meanbit.adapters.qdrant.stored.record import MAX_CANDIDATES, Entry
+from meanbit.adapters.qdrant.stored.state import AddedVector, Context, Setup
 from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
 from meanbit.adapters.qdrant.wrapper.rewrite import rewritten
 from meanbit.adapters.qdrant.wrapper.strays import Strays
@@ -36,7 +36,8 @@ async def after_write(context: Context, name: str, written: Floats) -> None:
             if _is_guarded(context, ours):
                 needed = await _needed(context, setup, ours, written)
                 if needed is not ours.entry:
-                    await _store(context, name, needed)
+                    await raised.save(context.api, name, needed)
+                    context.forget()
     except Exception as error:
         _warn_once(name, str(error))
 
@@ -105,22 +106,6 @@ def _watch(context: Context, name: str, entry: Entry) -> guard.KeepingWatch:
     if len(context.watches) > _WATCHES:
         context.watches.pop(next(iter(context.watches.copy())), None)
     return watch
-
-
-async def _store(context: Context, alias: str, needed: Entry) -> None:
-    """Others write the record too, so it is read just before. A newer tuning is left alone."""
-    context.forget()
-    name = await real_name(context.api, alias)
-    if (record := record_of(name, (await context.api.get_collection(name)))) is None:
-        return
-    slot = "next" if record.next and record.next.name == needed.name else "active"
-    now = getattr(record, slot)
-    same = now and (now.name, now.foreseen_misses) == (needed.name, needed.foreseen_misses)
-    if same and now.candidates < needed.candidates:
-        record = record.changed(**{slot: needed})
-        await context.api.update_collection(name, metadata={KEY: record.stored()})
-        context.forget()
-        await Companion(context.api, name).save_spare_record(record)
 
 
 def _scaled(entry: Entry, scale: float) -> Entry:
