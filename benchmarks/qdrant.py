@@ -1,11 +1,16 @@
-"""Recall and the wrapper's cost on Qdrant's own engine, qdrant-edge.
+"""An upgraded Qdrant collection against Qdrant's own 1-bit settings, which take the same RAM.
 
-python -m benchmarks.qdrant recall FILE.npz ...
-python -m benchmarks.qdrant overhead FILE.npz
+python -m benchmarks.qdrant search FILE.npz ... [--on edge|rest|grpc] [--rows N] [--keep FOLDER]
+python -m benchmarks.qdrant cold FILE.npz ... [--keep FOLDER]
+python -m benchmarks.qdrant writes FILE.npz [--on edge|rest|grpc]
+
+A server is started from QDRANT_BIN, with Qdrant's defaults. With --keep, `build` makes the
+collections beforehand. Both sides are tuned on the known queries, and scored on the others.
 """
 
 import argparse
 import gc
+import os
 import tempfile
 import time
 from contextlib import closing, contextmanager
@@ -13,238 +18,295 @@ from pathlib import Path
 
 import numpy as np
 import qdrant_edge as qe
-from qdrant_client import QdrantClient, models
+from qdrant_client import models
 
 import meanbit
-from benchmarks.common import load, table
-from integration.qdrant.bridge import bridged
-from integration.qdrant.front import Front
-from meanbit.adapters.qdrant import UpdateOperation, best_quantization, create_shard, wrap
-from meanbit.adapters.qdrant.edge.as_edge import request_to_edge, to_edge
+from benchmarks.common import load, synthetic, table
+from integration.qdrant.servers import Cluster
+from meanbit.adapters import qdrant
+from meanbit.adapters.qdrant.edge.as_edge import to_edge
+from meanbit.adapters.qdrant.migration.store import store_of
 from meanbit.adapters.qdrant.stored.schema import quantization_config
-from meanbit.core.arrays.exact import ExactSearch, recall
-from meanbit.migrate import tune
+from meanbit.core.analysis.forecast import split_queries
+from meanbit.core.arrays.exact import recall, top_k
+from meanbit.core.recall.effort import least_effort, meets, steps
+from meanbit.migrate import cutover, migrate
 
-ROWS = 20_000
-OPTIMIZERS = qe.EdgeOptimizersConfig(indexing_threshold=1, default_segment_number=1)
-CODES_ALONE = qe.SearchParams(
-    hnsw_ef=256, quantization=qe.QuantizationSearchParams(rescore=False, oversampling=1.0)
-)
-
-
-def as_points(vectors):
-    return [qe.Point(row, vector) for row, vector in enumerate(vectors.tolist())]
+NATIVE, OURS = ("binary", "turbo"), "ours"
+TARGET, K, PASSES = 0.95, 10, 3
 
 
-def search(shard, queries, k=10, params=None):
-    return [
-        shard.query(qe.QueryRequest(k, query=qe.Query.Nearest(query), params=params))
-        for query in queries.tolist()
-    ]
+def effort(candidates, width):
+    codes = models.QuantizationSearchParams(rescore=True, oversampling=(candidates + 0.5) / K)
+    return models.SearchParams(hnsw_ef=width, quantization=codes)
 
 
-def recall_of(truth, replies):
-    return recall(truth, np.array([[hit.id for hit in hits] for hits in replies]))
+class Shards:
+    """Each collection is a shard, which is loaded while it is in use."""
+
+    def __init__(self, folder, optimizers=None):
+        self.folder, self.optimizers, self.open = folder, optimizers, {}
+
+    def exists(self, name):
+        return (self.folder / name).exists()
+
+    def create(self, name, dim, kind=None, space=None):
+        codes = to_edge(kind and quantization_config(kind))
+        params = qe.EdgeVectorParams(
+            dim, qe.Distance.Cosine, on_disk=bool(kind), quantization_config=codes
+        )
+        (self.folder / name).mkdir(parents=True)
+        path, config = str(self.folder / name), qe.EdgeConfig(params, optimizers=self.optimizers)
+        made = qdrant.create_shard(path, config, space=space) if space else None
+        self.open[name] = made or qe.EdgeShard.create(path, config)
+
+    def write(self, name, vectors, first):
+        build = qdrant.UpdateOperation if hasattr(self.open[name], "space") else qe.UpdateOperation
+        listed = [qe.Point(*each) for each in enumerate(vectors.tolist(), first)]
+        self.open[name].update(build.upsert_points(listed))
+
+    def settle(self, name):
+        self.handle(name).optimize()
+        self.handle(name).flush()
+
+    def handle(self, name):
+        if name not in self.open:
+            self.open[name] = qe.EdgeShard.load(str(self.folder / name))
+        if name == OURS and not hasattr(self.open[name], "space"):
+            self.open[name] = qdrant.wrap(self.open[name], self.folder / name)
+        return self.open[name]
+
+    def store(self):
+        return self.handle(OURS), None
+
+    def search(self, name, params=None):
+        shard, params = self.handle(name), to_edge(params)
+        return lambda q: shard.query(qe.QueryRequest(K, query=qe.Query.Nearest(q), params=params))
+
+    def shares(self, search, queries, wrapped):
+        """The seconds in the engine, and those that the wrapper adds."""
+        if not wrapped:
+            return seconds(search, queries), 0
+        with timing(self.handle(OURS)._engine, "on_shard") as inner:
+            whole = seconds(search, queries)
+        return sum(inner) / len(queries), whole - sum(inner) / len(queries)
+
+    def close(self):
+        while self.open:
+            self.open.popitem()[1].close()
+
+
+class Server:
+    def __init__(self, folder, grpc):
+        self.cluster = Cluster(settings={"storage.storage_path": str(folder.resolve())})
+        self.raw = self.cluster.nodes[0].client(grpc=grpc)
+        self.wrapped, self.grpc = qdrant.wrap(self.raw), grpc
+        self.exists = self.raw.collection_exists
+
+    def create(self, name, dim, kind=None, space=None):
+        codes = kind and quantization_config(kind)
+        params = models.VectorParams(
+            size=dim, distance="Cosine", on_disk=bool(kind), quantization_config=codes
+        )
+        self.wrapped.create_collection(name, params, space=space)
+
+    def write(self, name, vectors, first):
+        rows = enumerate(vectors.tolist(), first)
+        listed = [models.PointStruct(id=row, vector=vector) for row, vector in rows]
+        (self.wrapped if name == OURS else self.raw).upsert(name, listed)
+
+    def settle(self, name):
+        time.sleep(1)
+        store_of(self.raw).open(name).flush(index=True)
+        while self.raw.get_collection(name).status != "green":
+            time.sleep(0.5)
+
+    def store(self):
+        return self.wrapped, OURS
+
+    def search(self, name, params=None):
+        client = self.wrapped if name == OURS else self.raw
+        return lambda query: client.query_points(name, query, search_params=params).points
+
+    def shares(self, search, queries, wrapped):
+        """The seconds that the server reports for all requests, and those that the wrapper adds."""
+        with timing(self.raw, "query_points") as inner:
+            added = seconds(search, queries) - sum(inner) / len(queries)
+        api = self.raw.grpc_points if self.grpc else self.raw.http.search_api
+        with timing(api, "Query" if self.grpc else "query_points", lambda r: r.time) as own:
+            seconds(search, queries)
+        return sum(own) / len(queries), added * wrapped
+
+    def close(self):
+        self.raw.close()
+        self.cluster.nodes[0].stop()
+        self.cluster.close()
 
 
 @contextmanager
-def built(vectors, space=None, quantization="binary"):
-    """An indexed shard: upgraded if there is a Space, else with native quantization alone."""
-    native = None if space else to_edge(quantization_config(quantization))
-    params = qe.EdgeVectorParams(vectors.shape[1], qe.Distance.Cosine, quantization_config=native)
-    config = qe.EdgeConfig(params, optimizers=OPTIMIZERS)
-    with tempfile.TemporaryDirectory() as folder:
-        if space:
-            shard = create_shard(folder, config, space=space, quantization=quantization)
-        else:
-            shard = qe.EdgeShard.create(folder, config)
-        with closing(shard):
-            build = UpdateOperation if space else qe.UpdateOperation
-            shard.update(build.upsert_points(as_points(vectors)))
-            shard.optimize()
-            yield shard
+def timing(owner, method, reported=None):
+    times, call = [], getattr(owner, method)
+
+    def timed(*args, **kwargs):
+        start = time.perf_counter()
+        reply = call(*args, **kwargs)
+        times.append(reported(reply) if reported else time.perf_counter() - start)
+        return reply
+
+    setattr(owner, method, timed)
+    yield times
+    setattr(owner, method, call)
 
 
-def native_recall(dataset, quantization):
-    """From codes alone on the raw vectors: "binary", with an 8-bit query, or "turboquant"."""
-    with built(dataset.corpus, None, quantization.removesuffix("quant")) as shard:
-        return recall_of(dataset.truth, search(shard, dataset.queries, params=CODES_ALONE))
+def seconds(search, queries):
+    """The mean, so that a wrapper's occasional checks count too."""
+    start = time.perf_counter()
+    for query in queries:
+        search(query)
+    return (time.perf_counter() - start) / len(queries)
 
 
-def measure_recall(data):
-    rows = {
-        f"raw, {kind}: codes alone": native_recall(data, kind) for kind in ("binary", "turboquant")
-    }
-    for known, label in (None, "no sample queries"), (data.known, "sample queries"):
-        space = meanbit.fit(data.sample, scores="original", codec="rotated", queries=known)
-        chosen = best_quantization(space, data.corpus)
-        other = "binary" if chosen == "turbo" else "turbo"
-        with built(data.corpus, space, other) as shard:
-            passed_over = recall_of(data.truth, search(shard, data.queries, params=CODES_ALONE))
-        with built(data.corpus, space, chosen) as shard:
-            rows[f"{label}: quantization chosen"] = chosen
-            by_codes = search(shard, data.queries, params=CODES_ALONE)
-            rows[f"{label}: codes alone"] = recall_of(data.truth, by_codes)
-            rows[f"{label}: codes alone, the other quantization"] = passed_over
-            rows[f"{label}: untuned"] = recall_of(data.truth, search(shard, data.queries))
-            rows[f"{label}: candidates after tune"] = tune(shard, queries=known).after.candidates
-            replies = search(shard, data.queries)
-            rows[f"{label}: tuned"] = recall_of(data.truth, replies)
-            if known is not None:
-                truth = ExactSearch(data.queries, 100, space.score).add(data.corpus).rows
-                rows[f"{label}: tuned, recall@100"] = recall_of(
-                    truth, search(shard, data.queries, 100)
-                )
-                rows["largest score error, original"] = score_error(space, data, replies)
-    space = meanbit.fit(data.sample, scores="centred", codec="rotated", queries=data.known)
-    with built(data.corpus, space) as shard:
-        replies = search(shard, data.queries)
-        truth = ExactSearch(data.queries, 10, space.score).add(data.corpus).rows
-        rows["centred scores: untuned"] = recall_of(truth, replies)
-        rows["largest score error, centred"] = score_error(space, data, replies)
-    return rows
+def recalls(search, queries, truth):
+    found = ([hit.id for hit in search(query)] for query in queries)
+    return np.array([np.isin(true, ids).mean() for true, ids in zip(truth, found, strict=True)])
 
 
-def score_error(space, data, replies):
-    errors = [
-        space.score(query, data.corpus[[hit.id for hit in hits]])[0] - [hit.score for hit in hits]
-        for query, hits in zip(data.queries, replies, strict=True)
-    ]
-    return f"{np.abs(errors).max():.1e}"
+def build(engine, data):
+    """Ours is a plain collection that is migrated in place, with every default, and finished."""
+    for name in (*NATIVE, OURS):
+        if not engine.exists(name):
+            engine.create(name, data.corpus.shape[1], None if name == OURS else name)
+            for start in range(0, len(data.corpus), 500):
+                engine.write(name, data.corpus[start : start + 500], start)
+            if name == OURS:
+                migrate(*engine.store(), scores="original", in_place=True, queries=data.known)
+                cutover(*engine.store())
+                qdrant.drop_original_graph(*engine.store())
+            engine.settle(name)
 
 
-def report_recall(files):
-    sets = [load(file).first(ROWS) for file in files]
-    columns = [measure_recall(data) for data in sets]
-    cells = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    shown = [[f"{c:.3f}" if isinstance(c, float) else c for c in row] for row in cells]
-    table(["Recall@10", *(data.name for data in sets)], shown)
+def tuned(engine, name, data):
+    """The candidates and graph width of the quickest setting that passes our own test."""
+    asked = split_queries(data.known)[1]
+    known, truth = asked.tolist(), top_k(asked @ data.corpus.T, K)
+    settings = []
+    for width in 32, 48, 64, 100, 150, 200, 300, 400:
 
-
-def medians(first, second, inputs):
-    """Seconds for each of two calls, taken in turns."""
-    times = []
-    for number, each in enumerate(inputs):
-        row = {}
-        for call in (first, second)[:: 1 if number % 2 else -1]:
-            start = time.perf_counter()
-            call(each)
-            row[call] = time.perf_counter() - start
-        times.append((row[first], row[second]))
-    return np.median(times, axis=0)
-
-
-def query_times(data, space):
-    """The same request, rewritten beforehand and sent bare, beside the wrapped call."""
-    queries = data.queries[:300].tolist()
-    with tempfile.TemporaryDirectory() as folder:
-        with closing(bridged(Path(folder), wire=False)) as raw:
-            client = wrap(raw)
-            params = models.VectorParams(size=space.dim, distance="Cosine")
-            eager = models.OptimizersConfigDiff(indexing_threshold=1, default_segment_number=1)
-            client.create_collection("docs", params, optimizers_config=eager, space=space)
-            client.upload_collection("docs", data.corpus, ids=range(len(data.corpus)))
-            raw._client.on_shard("docs", "optimize")
-            sent, send = [], raw.query_points
-            raw.query_points = lambda **arguments: sent.append(arguments) or send(**arguments)
-            for query in queries:
-                client.query_points("docs", query, with_payload=False)
-            del raw.query_points
-            yield (
-                "query, QdrantClient",
-                medians(
-                    lambda row: raw.query_points(**sent[row]),
-                    lambda row: client.query_points("docs", queries[row], with_payload=False),
-                    list(range(len(queries))) * 3,
-                ),
-            )
-        bare = qe.EdgeShard.load(f"{folder}/docs")
-        with closing(wrap(bare, f"{folder}/docs")) as shard:
-            ready = [request_to_edge({**each, "params": each["search_params"]}) for each in sent]
-            asked = [qe.QueryRequest(10, query=qe.Query.Nearest(query)) for query in queries]
-            yield (
-                "query, edge shard",
-                medians(
-                    lambda row: bare.query(ready[row]),
-                    lambda row: shard.query(asked[row]),
-                    list(range(len(queries))) * 3,
-                ),
+        def passes(candidates, width=width):
+            return meets(
+                recalls(engine.search(name, effort(candidates, width)), known, truth), TARGET
             )
 
-
-def upload_times(data, space):
-    """Batches of 1,000 from arrays. The bare side is handed our vector ready-made."""
-    name, size = f"meanbit-{space.fingerprint}", 1000
-    theirs, ours = data.corpus, space.documents(data.corpus)
-    starts = range(0, len(theirs) - size + 1, size)
-    config = qe.EdgeConfig(qe.EdgeVectorParams(space.dim, qe.Distance.Cosine))
-    with tempfile.TemporaryDirectory() as folder:
-        shards = [create_shard(f"{folder}/{each}", config, space=space) for each in "ab"]
-
-        def bare(at):
-            pairs = zip(theirs[at : at + size].tolist(), ours[at : at + size].tolist(), strict=True)
-            points = [qe.Point(row, {"": x, name: y}) for row, (x, y) in enumerate(pairs, at)]
-            shards[0].unwrapped.update(qe.UpdateOperation.upsert_points(points))
-
-        def wrapped(at):
-            points = [qe.Point(row, x) for row, x in enumerate(theirs[at : at + size].tolist(), at)]
-            shards[1].update(UpdateOperation.upsert_points(points))
-
-        yield "upload of 1,000, edge shard", medians(bare, wrapped, starts)
-        for shard in shards:
-            shard.close()
-        with (
-            closing(Front(Path(folder) / "front")) as front,
-            closing(QdrantClient(url=front.url, check_compatibility=False)) as remote,
-            closing(bridged(Path(folder) / "bridge", wire=False)) as direct,
-        ):
-            for label, raw, count in (
-                ("QdrantClient", direct, None),
-                ("QdrantClient, HTTP", remote, 6),
-            ):
-                yield (
-                    f"upload of 1,000, {label}",
-                    client_uploads(raw, space, theirs, ours, starts[:count]),
-                )
+        # Qdrant widens the search to the candidates, so only the last width goes past them.
+        most = 2000 if width == 400 else width
+        if passes(most):
+            settings.append((least_effort(steps(K, most, 24), passes), width))
+            if len(settings) == 2:
+                break
+    searches = {each: engine.search(name, effort(*each)) for each in settings or [(2000, 400)]}
+    return min(searches, key=lambda each: engine.shares(searches[each], known, False)[0])
 
 
-def client_uploads(raw, space, theirs, ours, starts):
-    client, size = wrap(raw), starts.step
-    for each in "ab":
-        params = models.VectorParams(size=space.dim, distance="Cosine")
-        client.create_collection(each, params, space=space)
-
-    def bare(at):
-        named = {"": theirs[at : at + size], f"meanbit-{space.fingerprint}": ours[at : at + size]}
-        raw.upload_collection("a", named, ids=range(at, at + size), wait=True)
-
-    def wrapped(at):
-        client.upload_collection("b", theirs[at : at + size], ids=range(at, at + size), wait=True)
-
-    return medians(bare, wrapped, starts)
+def contenders(engine, data):
+    """By name: a label, the vectors rescored in each segment, and the search's parameters."""
+    entry = store_of(engine.store()[0]).open(engine.store()[1]).ours.entry
+    found = {OURS: (f"meanbit, {entry.quantization}", entry.candidates, None)}
+    for name in NATIVE:
+        candidates, width = tuned(engine, name, data)
+        found[name] = f"native {name}", candidates, effort(candidates, width)
+    return found
 
 
-def report_overhead(files):
-    data = load(files[0]).first(ROWS)
-    space = meanbit.fit(data.sample, scores="original", codec="rotated", queries=data.known)
+def report_search(engine, data):
+    build(engine, data)
+    found, queries = contenders(engine, data), data.queries[:400].tolist()
+    searches = {name: engine.search(name, params) for name, (*_, params) in found.items()}
     gc.freeze()
-    rows = [
+    passes = [
         [
-            label,
-            *(f"{1000 * t:.3f}" for t in (bare, wrapped, wrapped - bare)),
-            f"{wrapped / bare - 1:.0%}",
+            (seconds(s, queries), *engine.shares(s, queries, name == OURS))
+            for name, s in searches.items()
         ]
-        for label, (bare, wrapped) in (
-            *query_times(data.first(5000), space),
-            *upload_times(data, space),
-        )
+        for _ in range(PASSES)
     ]
-    table([data.name, "Bare, ms", "Wrapped, ms", "Added, ms", "Added"], rows)
+    rows = []
+    for (name, (label, count, _)), times in zip(found.items(), np.median(passes, 0), strict=True):
+        share = recalls(searches[name], data.queries.tolist(), data.truth).mean()
+        rows.append([label, f"{share:.3f}", count, *(f"{1000 * t:.3f}" for t in times)])
+    title = f"{data.name}, {len(data.corpus):,} rows"
+    table([title, "Recall", "Rescored", "Call, ms", "Engine, ms", "Wrapper, ms"], rows)
+
+
+def report_cold(engine, data):
+    """Twenty searches after the floats leave the page cache, five times over."""
+    build(engine, data)
+    rows = []
+    for name, (label, _, params) in contenders(engine, data).items():
+        times = []
+        for part in np.split(data.queries[:105], 5):
+            engine.close()
+            for file in (engine.folder / name).glob("segments/*/vector_storage*/**/*"):
+                if file.is_file() and not file.name.startswith("quantized"):
+                    with file.open("rb") as handle:
+                        os.fsync(handle.fileno())
+                        os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            search = engine.search(name, params)
+            search(part[0].tolist())
+            times.append(seconds(search, part[1:].tolist()))
+        rows.append([label, f"{1000 * np.median(times):.2f}"])
+    table([f"{data.name}, cold", "Call, ms"], rows)
+
+
+def report_writes(engine, data):
+    """Batches of 250 in turns, too few in all for either collection to start on its graph."""
+    space = meanbit.fit(data.sample, scores="original", codec="rotated", queries=data.known)
+    spent = {"plain": 0, OURS: 0}
+    for name in spent:
+        engine.create(name, space.dim, space=space if name == OURS else None)
+    for start in range(0, 6000, 250):
+        for name in spent:
+            began = time.perf_counter()
+            engine.write(name, data.corpus[start : start + 250], start)
+            spent[name] += time.perf_counter() - began
+    rates = [f"{6000 / each:,.0f}" for each in spent.values()]
+    header = ["Points a second", "Plain", "Upgraded", "Share"]
+    table(header, [[data.name, *rates, f"{spent['plain'] / spent[OURS]:.0%}"]])
+
+
+def native_recall(data, quantization):
+    """From codes alone on the raw vectors: "binary", with an 8-bit query, or "turboquant"."""
+    alone = models.SearchParams(hnsw_ef=256, quantization={"rescore": False})
+    eager = qe.EdgeOptimizersConfig(indexing_threshold=1, default_segment_number=1)
+    with tempfile.TemporaryDirectory() as folder, closing(Shards(Path(folder), eager)) as engine:
+        engine.create("native", data.corpus.shape[1], quantization.removesuffix("quant"))
+        engine.write("native", data.corpus, 0)
+        engine.settle("native")
+        search = engine.search("native", alone)
+        return recall(data.truth, [[hit.id for hit in search(q)] for q in data.queries.tolist()])
 
 
 if __name__ == "__main__":
+    reports = {
+        "build": build,
+        "search": report_search,
+        "cold": report_cold,
+        "writes": report_writes,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["recall", "overhead"])
+    parser.add_argument("what", choices=reports)
     parser.add_argument("files", nargs="+")
+    parser.add_argument("--on", choices=["edge", "rest", "grpc"], default="edge")
+    parser.add_argument("--rows", type=int, help="40,000 at most by default. More are derived")
+    parser.add_argument("--keep", help="a folder in which the collections stay for the next run")
     given = parser.parse_args()
-    {"recall": report_recall, "overhead": report_overhead}[given.what](given.files)
+    for real in map(load, given.files):
+        many = (given.rows or 0) > len(real.corpus)
+        data = synthetic(real, given.rows) if many else real.first(given.rows or 40_000)
+        with tempfile.TemporaryDirectory() as scratch:
+            place = Path(given.keep or scratch) / f"{real.name}-{len(data.corpus)}"
+            edge = given.on == "edge"
+            engine = (
+                Shards(place / "edge") if edge else Server(place / "server", given.on == "grpc")
+            )
+            with closing(engine):
+                reports[given.what](engine, data)
