@@ -231,7 +231,8 @@ def test_the_plan_counts_ram_and_disk_apart(tmp_path, cone):
         alone, *_, rotated = store.assess(store.open(None).describe(), None, in_place=False).options
         assert plan(opened).rows == 120
     assert alone.ram["originals"] == rotated.disk["originals"] == 120 * DIM * 4
-    assert rotated.ram == {"codes": 120 * 16, "side data": 0, "graph": 2 * 120 * 64, "originals": 0}
+    graphs = {"graph": 120 * 64, "second graph": 120 * 64}
+    assert rotated.ram == {"codes": 120 * 16, "side data": 0, "originals": 0, **graphs}
     assert sum(rotated.disk.values()) > sum(alone.disk.values())
     assert any("Disk use grows" in notice for notice in rotated.notices)
 

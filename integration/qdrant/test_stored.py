@@ -1,4 +1,4 @@
-"""Collections written by meanbit 0.1 still open, give the same hits, and need no repair.
+"""Collections in each stored version still open, give the same hits, and need no repair.
 
 Each is kept as its settings and points in JSON, beside the files of a shard's `meanbit` folder,
 because an engine's own files are large and are not ours to keep stable.

@@ -40,18 +40,26 @@ def _(plan: Plan) -> Iterator[Part]:
     yield from diagnosis_parts(plan.diagnosis)
     yield Text(plan.diagnosis.advice, "advice")
     yield Text(f"Options, for a recall of {plan.recall_target:g}", "heading")
-    yield Table(
-        ("option", "recall (95% interval)", "candidates", "RAM", "disk"),
-        [_choice_row(choice, choice.label == plan.recommended) for choice in plan.choices],
-    )
+    timed = any(choice.milliseconds for choice in plan.choices)
+    effort = "vectors read from disk" if timed else "candidates"
+    header = ("option", "recall (95% interval)", effort, "RAM", "disk", *["ms"] * timed)
+    rows = [_choice_row(choice, choice.label == plan.recommended) for choice in plan.choices]
+    yield Table(header, [row[: len(header)] for row in rows])
     asked = "documents standing in for queries" if plan.stand_ins else "real queries"
     yield Text(f"Forecast for the whole collection, from {plan.sample_rows:,} rows and {asked}.")
+    if timed:
+        yield Text(
+            "Options with a time were tried on the store's own engine, with part of that sample in "
+            "memory. The time is the engine's alone, and a wrapper adds about 0.1 ms to it."
+        )
     yield from _charts(plan)
     yield Text("Where the bytes go", "heading")
     yield Table(
         ("option", "RAM", "disk"), [(c.label, _parts(c.ram), _parts(c.disk)) for c in plan.choices]
     )
-    yield from (Text(f"{c.label}: {note}") for c in plan.choices for note in c.notes)
+    # Of many native settings, only the one to make is spelt out, among the steps.
+    noted = (choice for choice in plan.choices if choice.layout or not choice.milliseconds)
+    yield from (Text(f"{c.label}: {note}") for c in noted for note in c.notes)
     yield from ranking_parts(plan.ranking)
     yield from cutoff_parts(plan.thresholds)
     if plan.checks:
@@ -155,6 +163,7 @@ def _choice_row(choice: Choice, recommended: bool) -> tuple[str, ...]:
         f"{found.candidates:,}" if found and found.candidates else "",
         decimal(sum(choice.ram.values())),
         decimal(sum(choice.disk.values())),
+        f"{choice.milliseconds:.2f}" if choice.milliseconds else "",
     )
 
 

@@ -85,6 +85,8 @@ class Choice:
     notes: list[str]
     curve: list[tuple[int, float]] = field(default_factory=list)
     """Recall against candidates."""
+    milliseconds: float | None = None
+    """For a search of part of the sample, where the backend's own engine was tried."""
 
 
 @dataclass(frozen=True)

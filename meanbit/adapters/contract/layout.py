@@ -1,12 +1,14 @@
 """The ways in which a backend can store a collection, and what each costs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from meanbit.core.checks import Scores, check_choice
+from meanbit.core.checks import Floats, Ids, Scores, check_choice
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
+from meanbit.core.space.space import Space
 
 
 class Capabilities(NamedTuple):
@@ -16,7 +18,7 @@ class Capabilities(NamedTuple):
     codecs: tuple[str, ...]
     rescores: tuple[str, ...] = ("float32",)
     indexes: tuple[str, ...] = ()
-    """Indexes of its own that compare sign bits."""
+    """Indexes or quantizations of its own that can hold our sign codes."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Layout:
         return Layout(self.scores, codec, self.code_bytes, rescore, self.index)
 
 
+TrialSearch = Callable[[Floats, int, int], tuple[Ids, float]]
+"""From original queries, k and candidates: the rows found, padded with -1, and the seconds."""
+Trial = Callable[[Space | None, Floats], AbstractContextManager[TrialSearch]]
+"""Puts original vectors into a temporary index on the backend's own engine."""
+
+
 @dataclass(frozen=True)
 class Option:
     """One way to run a collection, and its cost. `layout` is None if it needs no migration."""
@@ -81,6 +89,14 @@ class Option:
     """The most candidates that a search in this layout may sensibly rescore."""
     query_mean: bool = True
     """Whether the layout can give queries a mean of their own."""
+    trial: Trial | None = None
+    """With it, recall and time are measured, and not modelled."""
+    bits: float = 1
+    """In a code, for each dimension. Native settings and ours are compared at the same number."""
+    searching: Callable[[int, int], str] | None = None
+    """For a native setting: the arguments of a search, given its candidates and its k."""
+    last_step: str = ""
+    """What to do once the migration has proved itself, as a sentence."""
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ from meanbit.migrate.study.queries import judged_ranking
 WORTHWHILE_BYTES = 32_000_000
 # A native setting is preferred unless it rescores this many times the candidates.
 NATIVE_ALLOWANCE = 2
+# The same, where both were tried on the backend's own engine and so are known more closely.
+TRIED_ALLOWANCE = 1.35
 _FIXED_SECONDS = 5.0
 
 
@@ -65,8 +67,9 @@ def plan(
             meter.advance(1)
 
         usual = store.offer(described, Layout("original"), in_place=in_place)
-        best = _best_migration(choices, usual.layout, ranking, study)
-        recommended, advice = _recommend(choices, best, study, ranking)
+        bits = {option.label: option.bits for option in options}
+        best = _best_migration(choices, bits, usual.layout, ranking, study)
+        recommended, advice = _recommend(choices, bits, best, study, ranking)
         notices, command = list(filter(None, [source.lossy])), None
         steps: list[str] = []
         peak_ram, peak_disk = _total(choices[0].ram), _total(choices[0].disk)
@@ -82,12 +85,11 @@ def plan(
             default = store.offer(described, Layout(layout.scores), in_place=in_place)
             to = None if in_place else free_name(store, source.name, targets)
             command, steps = _steps(session, layout, default.layout, to, recall)
+            steps += filter(None, [offer.last_step])
         if recommended.layout is None:
-            first = recommended.notes[0] if recommended.notes else "Change nothing"
-            steps = [
-                f"{first}{'. The steps below are for migrating all the same' * bool(steps)}.",
-                *steps,
-            ]
+            *first, last = recommended.notes or ["Change nothing"]
+            more = ". The steps below are for migrating all the same" * bool(steps)
+            steps = [*first, f"{last.rstrip('.')}{more}.", *steps]
         possible = (o for o, c in zip(options, choices, strict=True) if c.meets_target is not False)
         centred = next((o for o in possible if o.layout and o.layout.scores == "centred"), None)
         thresholds = None
@@ -125,7 +127,7 @@ def _total(parts: dict[str, int]) -> int:
 
 def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice:
     layout = option.layout or (option.native_codec and Layout("original", option.native_codec))
-    space = outlook = None
+    space = None
     if layout:
         # A native setting knows nothing of the queries.
         try:
@@ -134,17 +136,19 @@ def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice
             # Zero vectors, say, rule out centred scores and nothing else.
             ram, disk = footprint(option, None)
             return Choice(option.label, option.layout, None, False, ram, disk, [f"{error}."])
-        outlook = study.outlook(space, option, recall, k)
+    outlook = study.outlook(space, option, recall, k)
     notes = [option.setting] if option.setting else []
     if option.setting and outlook is None:
         notes.append("Its recall is not forecast, since none of our codecs models it.")
+    elif option.searching and outlook and outlook.recall.candidates:
+        notes.append(f"Search with {option.searching(outlook.recall.candidates, k)}")
     if option.layout and option.layout.scores == "centred":
         notes.append("The ranking changes, so judge it by nDCG, with --qrels.")
     ram, disk = footprint(option, space)
     if outlook is None:
         return Choice(option.label, option.layout, None, None, ram, disk, notes)
-    expected, meets, curve = outlook.recall, outlook.meets_target, outlook.curve
-    return Choice(option.label, option.layout, expected, meets, ram, disk, notes, curve)
+    expected, meets, curve, time = outlook
+    return Choice(option.label, option.layout, expected, meets, ram, disk, notes, curve, time)
 
 
 def _candidates(choice: Choice) -> int:
@@ -152,9 +156,13 @@ def _candidates(choice: Choice) -> int:
 
 
 def _best_migration(
-    choices: list[Choice], usual: Layout | None, ranking: ScoreComparison | None, study: SampleStudy
+    choices: list[Choice],
+    bits: dict[str, float],
+    usual: Layout | None,
+    ranking: ScoreComparison | None,
+    study: SampleStudy,
 ) -> Choice | None:
-    """Centred scores if they are in use or judged better; else the codes that rescore least."""
+    """Centred scores if they are in use or judged better; else the smallest, best codes."""
     now = study.source.layout
     judged_better = ranking is not None and ranking.recommended != "original"
     centre = judged_better or (ranking is None and now is not None and now.scores == "centred")
@@ -164,11 +172,17 @@ def _best_migration(
         for choice in choices
         if choice.layout and choice.layout.scores == scores and choice.meets_target is not False
     ]
-    return min(fitting, key=lambda c: (_candidates(c), c.layout != usual), default=None)
+    return min(
+        fitting, key=lambda c: (bits[c.label], _candidates(c), c.layout != usual), default=None
+    )
 
 
 def _recommend(
-    choices: list[Choice], best: Choice | None, study: SampleStudy, ranking: ScoreComparison | None
+    choices: list[Choice],
+    bits: dict[str, float],
+    best: Choice | None,
+    study: SampleStudy,
+    ranking: ScoreComparison | None,
 ) -> tuple[Choice, str]:
     alone, space = choices[0], study.source.space
     centring = ""
@@ -188,16 +202,27 @@ def _recommend(
             f"Do not migrate: it takes {decimal(before)} of RAM, so codes would save little."
             f"{centring}"
         )
-    natives = [choice for choice in choices if choice.layout is None and choice.meets_target]
+    natives = [
+        choice
+        for choice in choices
+        if choice.layout is None and choice.meets_target and bits[choice.label] <= bits[best.label]
+    ]
     native = min(natives, key=_candidates, default=None)
-    if native and _candidates(native) <= NATIVE_ALLOWANCE * _candidates(best):
+    allowance = NATIVE_ALLOWANCE if best.milliseconds is None else TRIED_ALLOWANCE
+    if native and _candidates(native) <= allowance * _candidates(best):
         return native, (
             f"Do not migrate: one native setting meets the recall target, with "
             f"{_candidates(native)} candidates against our {_candidates(best)}.{centring}"
         )
+    against = ""
+    if native:
+        against = (
+            f" It rescores {_candidates(best)} vectors where {native.label} needs "
+            f"{_candidates(native)}."
+        )
     return best, (
         f"Migrate: RAM falls from {decimal(before)} to {decimal(after)}, and scores stay as "
-        f"they are.{centring}"
+        f"they are.{against}{centring}"
     )
 
 

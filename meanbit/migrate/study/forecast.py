@@ -1,6 +1,5 @@
 """Fitting a Space to a collection's sample, and forecasting what a layout would give."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,18 +14,12 @@ from meanbit.migrate.reports import Recall
 from meanbit.migrate.runtime.pace import Pace
 from meanbit.migrate.study.queries import load_queries
 from meanbit.migrate.study.sample import Sample, checked_vectors, sample
+from meanbit.migrate.study.trial import Exam, RecallForecast
 
 STAND_INS = (
     "Stored documents and blends of them stood in for queries, so the number of candidates has a "
     "margin. Give --queries for a true figure and fewer candidates."
 )
-
-
-@dataclass(frozen=True)
-class RecallForecast:
-    recall: Recall
-    meets_target: bool
-    curve: list[tuple[int, float]]
 
 
 class SampleStudy:
@@ -37,6 +30,7 @@ class SampleStudy:
         self.queries: Floats | None = load_queries(queries, source)
         self._known, self._scored = split_queries(self.queries)
         self._spaces: dict[tuple[object, ...], Space] = {}
+        self._exams: dict[int, Exam] = {}
 
     @cached_property
     def sample(self) -> Sample:
@@ -66,9 +60,16 @@ class SampleStudy:
             )
         return self._spaces[key]
 
-    def outlook(self, space: Space, option: Option, recall: float, k: int) -> RecallForecast | None:
+    def outlook(
+        self, space: Space | None, option: Option, recall: float, k: int
+    ) -> RecallForecast | None:
         """None where there are no codes, or too few rows to search."""
-        if space.codec is None or len(self.sample.ids) < 2:
+        lopsided = option.layout and space and space.shortlist_share
+        if option.trial and len(self.sample.ids) > 10 * k and not lopsided:
+            exam = self._exam(k)
+            with option.trial(space if option.layout else None, exam.rows) as search:
+                return exam.taken(search, recall, option.max_candidates, self.sample.total)
+        if space is None or space.codec is None or len(self.sample.ids) < 2:
             return None
         found: Forecast = forecast(
             space,
@@ -89,6 +90,13 @@ class SampleStudy:
         figures = (estimate.value, estimate.low, estimate.high)
         expected = Recall(*figures, found.k, candidates, found.queries, found.stand_ins)
         return RecallForecast(expected, meets, list(found.curve))
+
+    def _exam(self, k: int) -> Exam:
+        if k not in self._exams:
+            space = self.fit(Layout("original", "rotated"))
+            given = self.sample.vectors, self.source.metric, self._scored
+            self._exams[k] = Exam(*given, space, k)
+        return self._exams[k]
 
     def cutoffs(self, space: Space, old: float | None) -> Cutoffs | None:
         """Cut-offs for centred scores, taken and given as the backend reports its scores."""

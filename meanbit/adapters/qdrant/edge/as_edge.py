@@ -117,6 +117,8 @@ def _remembered(model: Any) -> Any:
 
 
 def _query(query: Any, using: str | None, limit: int) -> Any:
+    if type(query) is list:
+        return qe.Query.Nearest(query, using)
     if isinstance(query, models.NearestQuery):
         vector = _example(query.nearest)
         if query.mmr is None:

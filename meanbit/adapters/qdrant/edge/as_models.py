@@ -54,7 +54,7 @@ def _query(query: Any) -> tuple[Any, str | None]:
 
 def _model(kind: str, given: Any) -> Any:
     if isinstance(given, list):
-        return nearest(given)
+        return given  # The short form of a nearest query.
     if kind == "Nearest":
         return models.NearestQuery.model_validate({"nearest": given})
     if kind == "Context":

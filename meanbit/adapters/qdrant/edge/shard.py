@@ -3,11 +3,11 @@
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import qdrant_edge as qe
 from qdrant_client import models
-from qdrant_client.http.models import QueryResponse
 
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant.api import Api
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from meanbit.core.analysis.drift import DriftMonitor
 
 PASSED = frozenset({"count", "facet", "flush", "info", "optimize", "snapshot_manifest"})
-_RESPONSE = QueryResponse(points=[])
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,11 @@ UpdateOperation = _Builder()
 
 
 class Hit:
-    """A `qdrant_edge.ScoredPoint`, which cannot be changed or made, with another score."""
+    """A `qdrant_edge.ScoredPoint`, whose score can be changed."""
 
-    def __init__(self, hit: qe.ScoredPoint, score: float) -> None:
-        self._hit, self.id, self.score = hit, hit.id, score
+    def __init__(self, hit: qe.ScoredPoint) -> None:
+        self._hit, self.id, self.score = hit, hit.id, hit.score
+        self.version, self.vector = hit.version, hit.vector
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -78,14 +78,14 @@ class _ShardClient(EdgeClient):
         self.folder(collection_name).create(qe.EdgeConfig(**given), settings.get("metadata", {}))
         return True
 
-    def query_points(self, collection_name: str, **arguments: Any) -> QueryResponse:
+    def query_points(self, collection_name: str, **arguments: Any) -> Any:
         """Replies hold the shard's own hits, unless our vector scored them."""
         arguments["filter"] = arguments.pop("query_filter")
         arguments["params"] = arguments.pop("search_params")
         hits: list[Any] = self.query(collection_name, arguments)
         if fingerprint_in(arguments["using"] or "") or _is_our_formula(arguments["query"]):
-            hits = [Hit(hit, hit.score) for hit in hits]
-        return _RESPONSE.model_copy(update={"points": hits})
+            hits = list(map(Hit, hits))
+        return SimpleNamespace(points=hits)
 
 
 class WrappedShard:

@@ -1,20 +1,24 @@
 """The ways to run a Qdrant collection, and what each costs in RAM and on disk."""
 
+import math
+from functools import partial
+from typing import Any, cast
+
 from qdrant_client import models
 
 from meanbit.adapters.contract import Capabilities, Description, Layout, Option
+from meanbit.adapters.contract.layout import Trial
 from meanbit.adapters.qdrant.migration.collection import QdrantCollection
+from meanbit.adapters.qdrant.migration.quantization import TRIAL_ROWS, can_try, tried
 from meanbit.adapters.qdrant.stored import schema
-from meanbit.adapters.qdrant.stored.record import BITS
+from meanbit.adapters.qdrant.stored.record import BITS, Quantization, graph_width
 
 _BITS = {"float32": 32, "float16": 16, "uint8": 8, "turbo4": 4, "turbo8": 8, "turbo16": 16}
-_MANY_ROWS = 50_000
-_BINARY_SETTING = (
-    "update_collection(NAME, quantization_config=BinaryQuantization(binary="
-    "BinaryQuantizationConfig(always_ram=True{}))), with the vector on_disk=True"
+_WIDER = [kind for kind, bits in BITS.items() if bits > 1]
+_LAST_STEP = (
+    "Once every client is wrapped, free the second graph: call "
+    "meanbit.adapters.qdrant.drop_original_graph with the client and the collection's name."
 )
-
-
 CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"), indexes=tuple(BITS))
 
 
@@ -38,10 +42,21 @@ class Costs:
         # The lowest level has twice `m` links of four bytes, before Qdrant compresses them.
         self.graph = 0 if is_local else self.rows * 8 * links
         quantization = params.quantization_config or (config and config.quantization_config)
+        graph = config.hnsw_config.model_dump(include={"ef_construct"}) if config else {}
+        # However few its rows, a trial walks the graph.
+        self.tried_graph = models.HnswConfigDiff(**graph, m=links, full_scan_threshold=10)
+        self.tries = not is_local and self.rows >= TRIAL_ROWS and can_try()
+        self.on_server = config is not None and source.details.connection.folder is None
+        self.on_edge = not (config is None or self.on_server or is_local)
         self.native_codes = int(self.rows * source.dim * schema.code_bits(quantization) / 8)
 
-    def signs(self, width: int) -> int:
-        return self.rows * 16 * -(-width // 128)
+    def codes(self, kind: Any, width: int) -> int:
+        if kind in (None, "binary"):
+            return self.rows * 16 * -(-width // 128)
+        return self.rows * (math.ceil(width * BITS[kind] / 8) + 4)
+
+    def trial(self, kind: str | None) -> Trial | None:
+        return partial(tried, kind, self.source.metric, self.tried_graph) if self.tries else None
 
     def as_it_is(self) -> Option:
         source, label = self.source, "leave it alone"
@@ -52,44 +67,91 @@ class Costs:
         ram = disk | {"originals": 0 if schema.is_on_disk(self.params) else self.originals}
         return Option(label, None, ram, disk)
 
-    def native(self, *, graded: bool) -> Option:
-        disk = {
-            "codes": self.signs(self.source.dim),
-            "graph": self.graph,
-            "originals": self.originals,
-        }
+    def native(self, kind: Quantization) -> Option:
+        codes = self.codes(kind, self.source.dim)
+        disk = {"codes": codes, "graph": self.graph, "originals": self.originals}
         return Option(
-            "Qdrant's binary quantization" + (", 8-bit query" if graded else ""),
+            f"Qdrant's {_label(kind)}",
             None,
             disk | {"originals": 0},
             disk,
-            scan="codes" if graded else "hamming",
-            native_codec="binary",
-            setting=_BINARY_SETTING.format(', query_encoding="scalar8bits"' if graded else ""),
+            scan="codes",
+            native_codec="binary" if kind == "binary" else None,
+            setting=(self._edge_setting if self.on_edge else self._setting)(kind),
+            trial=self.trial(kind),
+            bits=BITS[kind],
+            searching=partial(self._searching, kind),
         )
 
-    def upgraded(self, layout: Layout, *, in_place: bool) -> Option:
+    def _searching(self, kind: Quantization, candidates: int, k: int) -> str:
+        argument, module = ("params", "") if self.on_edge else ("search_params", "models.")
+        oversampling, width = math.ceil(10 * candidates / k) / 10, graph_width(kind, candidates)
+        codes = f"{module}QuantizationSearchParams(rescore=True, {oversampling=})"
+        wider = f", hnsw_ef={width}" if width else ""
+        return f"{argument}={module}SearchParams(quantization={codes}{wider})"
+
+    def _setting(self, kind: Quantization) -> str:
+        codes = schema.quantization_config(kind)
+        assert codes is not None
+        change = {**schema.to_disk(self.params), "quantization_config": codes}
+        fields = models.VectorParamsDiff(**change).model_dump(mode="json", exclude_none=True)
+        listed = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+        vectors = f"{{{self.source.vector or ''!r}: models.VectorParamsDiff({listed})}}"
+        return f"client.update_collection({self.source.name!r}, vectors_config={vectors})"
+
+    def _edge_setting(self, kind: Quantization) -> str:
+        size = f"{BITS[kind]:g}".replace(".", "_")
+        codes = f"TurboQuantQuantizationConfig(always_ram=True, bits=TurboQuantBitSize.Bits{size})"
+        if kind == "binary":
+            query = "query_encoding=BinaryQuantizationQueryEncoding.Scalar8Bits"
+            codes = f"BinaryQuantizationConfig(always_ram=True, {query})"
+        return (
+            f"Add on_disk=True, quantization_config={codes} to the vector's EdgeVectorParams, and "
+            "call EdgeShard.load(path, config).optimize()"
+        )
+
+    def upgraded(self, layout: Layout, *, in_place: bool, compared: bool = False) -> Option:
+        """Our 1-bit codes have a model, so they are tried only to be `compared` with others."""
         source, floats = self.source, layout.codec == "none"
         euclid, centred = source.metric == "euclid", layout.scores == "centred"
         width = source.dim + (euclid and not centred)
-        added = self.rows * width * (4 if euclid and centred else 2)
+        added = (
+            self.rows * width * (4 if (euclid and centred) or (in_place and self.on_server) else 2)
+        )
+        wide = layout.index in _WIDER
+        finished = in_place and source.layout is not None and self._is_finished()
         disk = {
-            "codes": self.native_codes + (0 if floats else self.signs(width)),
+            "codes": self.native_codes + (0 if floats else self.codes(layout.index, width)),
             "side data": added,
-            "graph": 2 * self.graph,
+            "graph": self.graph,
+            "second graph": 0 if finished else self.graph,
             "originals": self.originals,
         }
         ram = disk | {"originals": 0, "side data": added if floats else 0}
         if self.is_local:
             disk = ram = {"side data": self.rows * width * 4, "originals": self.originals}
         return Option(
-            "centred floats" if floats else f"{layout.codec} codes",
+            "centred floats"
+            if floats
+            else f"{layout.codec} codes" + wide * f", {_label(layout.index)}",
             layout,
             ram,
             disk,
             scan="exact" if floats else "codes",
             notices=self._notices(layout, in_place),
+            trial=self.trial(layout.index) if (wide or compared) and not centred else None,
+            bits=BITS.get(cast(Quantization, layout.index), 1),
+            last_step="" if self.is_local or finished else _LAST_STEP,
         )
+
+    def _is_finished(self) -> bool:
+        own = self.source.details
+        vectors = (
+            schema.dense_vectors(own.config.params.vectors)
+            if self.on_edge or self.on_server
+            else {}
+        )
+        return any(map(schema.is_graphless, vectors.values()))
 
     def _notices(self, layout: Layout, in_place: bool) -> list[str]:
         notices = [
@@ -99,11 +161,10 @@ class Costs:
             "vector from disk. What they upsert is still found. Their update_vectors leaves our "
             "vector stale until the next migrate.",
         ]
-        if self.rows >= _MANY_ROWS:
+        if not (self.is_local or can_try()):
             notices.append(
-                "Each search also passes over every point, to find any that an unwrapped client "
-                "wrote, and at this size that is most of its time. Once every writer is wrapped, "
-                "run repair(client, NAME) and use wrap(client, unwrapped_writers=False)."
+                "TurboQuant was not tried, and may do as well without meanbit. For that, run: "
+                'pip install ".[qdrant]"'
             )
         if layout.scores == "centred":
             notices.append("Unwrapped clients keep getting the original scores.")
@@ -119,10 +180,21 @@ class Costs:
 
 def options(source: Description, is_local: bool) -> list[Option]:
     costs = Costs(source, is_local)
-    layouts = [Layout("centred"), Layout("original", "binary-centred"), Layout("original")]
-    native = [] if is_local or source.layout else [False, True]
+    # A model leaves out the graph's misses, so it is not set beside trials.
+    others = [Layout("original", index=kind) for kind in _WIDER]
+    others = others if costs.tries else [Layout("original", "binary-centred")]
+    in_place = costs.on_server and source.details.in_place is not None
     return [
         costs.as_it_is(),
-        *(costs.native(graded=graded) for graded in native),
-        *(costs.upgraded(each.completed(CAPABILITIES), in_place=False) for each in layouts),
+        *(costs.native(kind) for kind in BITS if not (is_local or source.layout)),
+        *(
+            costs.upgraded(each.completed(CAPABILITIES), in_place=in_place, compared=True)
+            for each in (Layout("centred"), Layout("original"), *others)
+        ),
     ]
+
+
+def _label(kind: Any) -> str:
+    if kind in (None, "binary"):
+        return "binary quantization, 8-bit query"
+    return f"TurboQuant {BITS[kind]:g}-bit"

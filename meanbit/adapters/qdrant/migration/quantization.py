@@ -1,5 +1,6 @@
 """Choosing between Qdrant's two 1-bit quantizations, by trying both on its own engine."""
 
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from qdrant_client import models
 
+from meanbit.adapters.contract.layout import TrialSearch
 from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.stored import schema
 from meanbit.adapters.qdrant.stored.points import stored_matrix
 from meanbit.adapters.qdrant.stored.record import Quantization
-from meanbit.core.arrays.exact import top_k
+from meanbit.core.arrays.exact import recall, top_k
 from meanbit.core.arrays.sampling import sample_rows
+from meanbit.core.checks import Floats, Metric
 from meanbit.core.space.space import Space
 
 TRIAL_ROWS = 5000
@@ -29,7 +32,7 @@ def best_quantization(
     Draw `sample` from the whole collection: the rotation flatters binary codes on the rows that
     it was fitted on. Without queries, some rows of the sample stand in for them.
     """
-    from meanbit.adapters.qdrant.edge.trial import search_codes
+    from meanbit.adapters.qdrant.edge.trial import NO_GRAPH, trial
 
     rows = space.check(sample)
     rows = rows[
@@ -44,18 +47,34 @@ def best_quantization(
         asked = space.check(queries)[:_QUERIES]
     if space.codec is None or len(rows) < _LEAST_ROWS:
         return "binary"
-    truth = top_k(space.score(asked, rows), _K)
-    found = search_codes(space.documents(rows), space.queries(asked), _K)
-    recall = {
-        kind: np.mean([np.isin(true, hits).mean() for true, hits in zip(truth, lists, strict=True)])
-        for kind, lists in found.items()
-    }
-    return "turbo" if recall["turbo"] > recall["binary"] else "binary"
+    truth, found = top_k(space.score(asked, rows), _K), {}
+    for kind in "binary", "turbo":
+        with trial(kind, space.metric, NO_GRAPH, space, rows) as search:
+            found[kind] = recall(truth, search(asked, _K, _K)[0])
+    return "turbo" if found["turbo"] > found["binary"] else "binary"
+
+
+def can_try() -> bool:
+    return find_spec("qdrant_edge") is not None
+
+
+def tried(
+    kind: str | None,
+    metric: Metric,
+    graph: models.HnswConfigDiff,
+    space: Space | None,
+    rows: Floats,
+) -> AbstractContextManager[TrialSearch]:
+    """A `Trial`, once it is given all but the last two. With no `kind`, the one we would choose."""
+    from meanbit.adapters.qdrant.edge.trial import trial
+
+    kind = kind or (best_quantization(space, rows) if space else "binary")
+    return trial(kind, metric, graph, space, rows)
 
 
 async def chosen_for(api: Api, name: str, vector: str, space: Space, page: int) -> Quantization:
     """TurboQuant if the server has it and it measures better on this collection's vectors."""
-    if space.codec is None or api.is_local or not find_spec("qdrant_edge"):
+    if space.codec is None or api.is_local or not can_try():
         return "binary"
     if (await api.count(name)).count < TRIAL_ROWS or await schema.version_fault(api, schema.TURBO):
         return "binary"

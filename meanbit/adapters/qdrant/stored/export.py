@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from meanbit.adapters.qdrant.stored.record import graph_width
 from meanbit.adapters.qdrant.stored.state import Setup
 from meanbit.core.errors import InputError
 from meanbit.core.space.transform import needs_direction
@@ -31,4 +32,5 @@ def as_arrays(setup: Setup) -> dict[str, Any]:
         "queries": coder.queries(identity).tolist(),
         "gain": float(radius),
         "oversampling": ours.entry.candidates / ours.entry.k,
+        "hnsw_ef": graph_width(ours.entry.quantization, ours.entry.candidates),
     }

@@ -24,6 +24,9 @@ BITS: dict[Quantization, float] = {
     "turbo4": 4,
 }
 """In a code, for each dimension."""
+# Longer codes rank well enough that only the best of those found in the graph need be rescored.
+_FOUND_PER_CANDIDATE = {"turbo1.5": 2, "turbo2": 4, "turbo4": 8}
+_USUAL_WIDTH = 100
 
 _OUR_NAME = re.compile(r"meanbit-([0-9a-f]{32})")
 
@@ -32,6 +35,12 @@ def fingerprint_in(vector_name: str) -> str | None:
     """The fingerprint that a vector's name carries, if the vector is one of ours."""
     found = _OUR_NAME.fullmatch(vector_name)
     return found[1] if found else None
+
+
+def graph_width(quantization: str, candidates: int) -> int | None:
+    """The `hnsw_ef` to search with. With None, Qdrant widens its usual one to the candidates."""
+    width = _FOUND_PER_CANDIDATE.get(quantization, 0) * candidates
+    return width if width > _USUAL_WIDTH else None
 
 
 def broken(collection: str, cause: str) -> SpaceError:
@@ -62,12 +71,13 @@ class Entry(BaseModel):
 
     @classmethod
     def of(cls, space: Space, quantization: Quantization = "binary") -> Self:
+        untuned = UNTUNED_CANDIDATES // _FOUND_PER_CANDIDATE.get(quantization, 1)
         return cls(
             fingerprint=space.fingerprint,
             mean=base64.b64encode(space.mean.astype("<f4").tobytes()).decode(),
             scores=space.scores,
             quantization="none" if space.codec is None else quantization,
-            candidates=_UNTUNED_FOR_FLOATS if space.codec is None else UNTUNED_CANDIDATES,
+            candidates=_UNTUNED_FOR_FLOATS if space.codec is None else untuned,
         )
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 from qdrant_client import models
 
+from meanbit.adapters.qdrant.stored.record import graph_width
 from meanbit.adapters.qdrant.stored.schema import as_model
 from meanbit.adapters.qdrant.stored.state import AddedVector, Setup
 
@@ -47,9 +48,10 @@ def at_once(setup: Setup, ours: AddedVector, k: int, given: Any) -> models.Searc
     params = as_params(given)
     if skips_codes(params) or not _rescores(params):
         return None
-    oversampling = _oversampling(_candidates(ours, k, params), k)
+    candidates = _candidates(ours, k, params)
+    oversampling = _oversampling(candidates, k)
     allowed = oversampling <= (setup.limits.search_max_oversampling or math.inf)
-    return _scan(params, True, oversampling) if allowed else None
+    return _scan(params, True, oversampling, _width(setup, ours, candidates)) if allowed else None
 
 
 def first_of_two(
@@ -57,14 +59,15 @@ def first_of_two(
 ) -> tuple[int, models.SearchParams]:
     """The limit and the parameters of a scan of our codes whose hits a second stage ranks."""
     if not _rescores(params):
-        return k, _scan(params, False, 1.0)
+        return k, _scan(params, False, 1.0, None)
     candidates, limits = _candidates(ours, k, params), setup.limits
     # After a projection our floats no longer rank as the originals do.
     rough = ours.space.projection is not None and ours.entry.scores == "original"
     most = limits.search_max_oversampling or math.inf
     limit = max(candidates if rough else min(candidates, k + SPARE), math.ceil(candidates / most))
     limit = max(k, min(limit, limits.max_query_limit or limit))
-    return limit, _scan(params, True, min(most, _oversampling(candidates, limit)))
+    oversampling = min(most, _oversampling(candidates, limit))
+    return limit, _scan(params, True, oversampling, _width(setup, ours, candidates))
 
 
 def _rescores(params: models.SearchParams) -> bool:
@@ -82,16 +85,24 @@ def _oversampling(candidates: int, limit: int) -> float:
     return (candidates + 0.5) / limit if candidates > limit else 1.0
 
 
-def _scan(params: models.SearchParams, rescore: bool, oversampling: float) -> models.SearchParams:
-    usual = _usual_scan(rescore, oversampling)
+def _width(setup: Setup, ours: AddedVector, candidates: int) -> int | None:
+    width = graph_width(ours.entry.quantization, candidates)
+    return width and min(width, setup.limits.search_max_hnsw_ef or width)
+
+
+def _scan(
+    params: models.SearchParams, rescore: bool, oversampling: float, width: int | None
+) -> models.SearchParams:
+    usual = _usual_scan(rescore, oversampling, width)
     if params is NO_PARAMS:
         return usual
-    return params.model_copy(update={"quantization": usual.quantization})
+    changes = {"quantization": usual.quantization, "hnsw_ef": params.hnsw_ef or width}
+    return params.model_copy(update=changes)
 
 
 @functools.lru_cache(maxsize=256)
-def _usual_scan(rescore: bool, oversampling: float) -> models.SearchParams:
+def _usual_scan(rescore: bool, oversampling: float, width: int | None) -> models.SearchParams:
     codes = models.QuantizationSearchParams(
         ignore=False, rescore=rescore, oversampling=oversampling
     )
-    return models.SearchParams(quantization=codes)
+    return models.SearchParams(quantization=codes, hnsw_ef=width)

@@ -137,7 +137,8 @@ async def _planned(strays: Strays, request: Any, at_once: bool) -> tuple[Any, On
 
 def _on_ours(strays: Strays, stage: OneStage, params_key: str) -> Arguments:
     return {
-        "query": nearest(stage.asked),
+        # A client would validate a bare list, number by number.
+        "query": stage.asked if strays.context.sole_user else nearest(stage.asked),
         "using": strays.ours.name,
         params_key: stage.params,
         "score_threshold": None,
