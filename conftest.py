@@ -10,7 +10,7 @@ import pytest
 from benchmarks.common import load
 from meanbit.core.arrays.exact import unit
 
-DATA = Path(os.environ.get("MEANBIT_DATA", Path(__file__).parent.parent / "shared" / "data"))
+DATA = Path(os.environ.get("MEANBIT_DATA", "data"))
 
 
 @pytest.fixture(scope="session", autouse=True)
