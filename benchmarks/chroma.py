@@ -1,164 +1,204 @@
-"""Both Chroma layouts beside plain Chroma, on the embedded engine.
+"""Chroma through the wrapper and the LangChain store, beside plain Chroma, with default settings.
 
-    python -m benchmarks.chroma FILE.npz [--rows N] [--dim D] [--code-bytes N] [--keep FOLDER]
+    python -m benchmarks.chroma FILE.npz [--rows N] [--dim D] [--layouts ...] [--http] [--keep DIR]
 
-Each store is written, and its RAM measured, in a process of its own. Queries are timed in one
-process, the layouts taking turns. `--rows` past the file's, or `--dim`, gives synthetic rows.
+Records have a short document and two metadata keys. The layouts take turns at every batch and
+call. Opening and RAM are measured in a new process. `--rows` past the file's, or `--dim`, gives
+derived rows.
 """
 
 import argparse
+import itertools
 import json
-import multiprocessing
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
+import chromadb
+import langchain_chroma
 import numpy as np
-import psutil
+from langchain_core.embeddings import Embeddings
 
 import meanbit
-from benchmarks.common import load, synthetic, table
-from integration.chroma.support import embedded, names
+from benchmarks.common import Dataset, load, synthetic, table
+from integration.chroma.support import HOST, embedded, names, serving, settings
 from meanbit.adapters.chroma import wrap
-from meanbit.adapters.chroma.migration.store import store_of
+from meanbit.adapters.langchain.chroma import Chroma
 from meanbit.core.arrays.exact import ExactSearch, recall
 from meanbit.migrate import tune
 
-BATCH = 2000
+BATCH = 5000
+SPACES = {
+    "centred": {"scores": "centred", "codec": None},
+    "compact": {"scores": "original"},
+    "servable": {"scores": "original"},
+}
+OPENING = """
+import sys, time, chromadb, numpy, psutil
+folder, layout, port = sys.argv[1:]
+queries, start = numpy.load(f"{folder}/queries.npy")[:100], time.perf_counter()
+quiet = chromadb.Settings(anonymized_telemetry=False)
+if port:
+    client = chromadb.HttpClient("127.0.0.1", int(port), settings=quiet)
+else:
+    client = chromadb.PersistentClient(f"{folder}/{layout}", quiet)
+if layout != "plain":
+    from meanbit.adapters.chroma import wrap
+    client = wrap(client)
+docs = client.get_collection("docs")
+docs.query(queries[0])
+print(time.perf_counter() - start)
+for query in queries:
+    docs.query(query)
+memory = psutil.Process().memory_info()
+print(memory.rss - memory.shared)
+"""
 
 
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def dataset(folder, options):
+    if not (folder / "queries.npy").exists():
+        data = load(options.file)
+        if options.dim or (options.rows or 0) > len(data.corpus):
+            data = synthetic(data, options.rows, options.dim)
+        np.save(folder / "corpus.npy", data.corpus[: options.rows])
+        np.save(folder / "queries.npy", data.all_queries)
+    return Dataset("", np.load(folder / "corpus.npy", "r"), np.load(folder / "queries.npy"))
 
 
-def create(client, space):
-    if space is None:
-        return client.create_collection(
-            "docs", None, {"hnsw": {"space": "cosine"}}, embedding_function=None
-        )
-    return wrap(client).create_collection("docs", embedding_function=None, space=space)
+def records(numbers):
+    tags = [{"half": n % 2, "tenant": n % 1000} for n in numbers]
+    return tags, [f"text number {n}" for n in numbers]
 
 
-def open_docs(client, layout):
-    return (client if layout == "plain" else wrap(client)).get_collection("docs")
+def build(folder, data, layouts, seconds):
+    """Each layout's records a second. None if `seconds` ran out; another run then goes on."""
+    file, deadline = folder / "written.json", time.monotonic() + seconds
+    done, docs = json.loads(file.read_text()) if file.exists() else {}, {}
+    with ExitStack() as stack:
+        for layout in layouts:
+            if done.setdefault(layout, [0, 0])[0] == len(data.corpus):
+                continue
+            client, space = stack.enter_context(embedded(folder / layout)), {}
+            if layout != "plain":
+                client = wrap(client, servable=layout == "servable")
+            if layout != "plain" and not done[layout][0]:
+                space = {"space": meanbit.fit(data.sample, queries=data.known, **SPACES[layout])}
+            cosine = {"hnsw": {"space": "cosine"}}
+            docs[layout] = client.get_or_create_collection(
+                "docs", None, cosine, None, None, **space
+            )
+            docs[layout].query(data.known[0])
+        for first in range(0, len(data.corpus), BATCH):
+            rows = np.array(data.corpus[first : first + BATCH])
+            for layout in (each for each in docs if done[each][0] == first):
+                columns, start = records(range(first, first + len(rows))), time.perf_counter()
+                docs[layout].add(names(len(rows), first), rows, *columns)
+                done[layout] = [first + len(rows), done[layout][1] + time.perf_counter() - start]
+                file.write_text(json.dumps(done))
+            if time.monotonic() > deadline:
+                return print(f"written so far: {done}")
+    if "servable" in docs:
+        # As `migrate` leaves it. A collection in the folder needs no such step.
+        tune(f"chroma:{folder}/servable", "docs", queries=data.known, recall=0.98)
+    return {layout: rows / spent for layout, (rows, spent) in done.items()}
 
 
-def write(folder, layout):
-    corpus = np.load(folder / "corpus.npy")
-    space = None if layout == "plain" else meanbit.load(folder / f"{layout}.space")
-    with embedded(folder / f"{layout}-tiny") as client:
-        create(client, space).add(names(1000), corpus[:1000])
-    with embedded(folder / layout) as client:
-        docs, add, spent = create(client, space), client._server._add, []
+class Given(Embeddings):
+    """A model that takes no time."""
 
-        def timed_add(**arguments):
-            start = time.perf_counter()
-            add(**arguments)
-            spent.append(time.perf_counter() - start)
+    def __init__(self, vectors):
+        self.vectors = itertools.cycle(vectors.tolist())
 
-        client._server._add, start = timed_add, time.perf_counter()
-        for row in range(0, len(corpus), BATCH):
-            part = corpus[row : row + BATCH]
-            docs.add(names(len(part), row), part)
-        rate, alone = len(corpus) / (time.perf_counter() - start), len(corpus) / sum(spent)
-    (folder / f"{layout}.json").write_text(json.dumps(f"{rate:,.0f} ({alone:,.0f})"))
+    def embed_documents(self, texts):
+        return [next(self.vectors) for _ in texts]
+
+    def embed_query(self, text):
+        return next(self.vectors)
 
 
-def memory(folder, layout, queries):
-    """Resident bytes with 1,000 records, what the whole store adds, and the time to a first hit."""
-    tiny = embedded(folder / f"{layout}-tiny")
-    open_docs(tiny, layout).query(queries[:2])
-    before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    docs = open_docs(embedded(folder / layout), layout)
-    docs.query(queries[0])
-    opening = time.perf_counter() - start
-    for query in queries:
-        docs.query(query)
-    return before, psutil.Process().memory_info().rss - before, opening
+def calls(docs, store, data):
+    """By name: how often to make each call, and the call, which takes a number."""
+    queries, extra = data.queries, itertools.count(len(data.corpus))
+    same = {"tenant": 999}
+
+    def add_texts(count):
+        numbers = [next(extra) for _ in range(count)]
+        store.add_texts(*records(numbers)[::-1], ids=[f"new {n}" for n in numbers])
+
+    def new_half(n):
+        return {"$and": [{"half": 1}, {"tenant": {"$ne": 1 + 2 * n}}]}
+
+    def filtered(where):
+        return lambda n: docs.query(queries[n], where=where(n))
+
+    return {
+        "one query": (300, lambda n: docs.query(queries[n])),
+        "32 at once": (20, lambda n: docs.query(queries[8 * n :][:32])),
+        "filter, half match, new": (5, filtered(new_half)),
+        "filter, half match, repeated": (5, filtered(lambda _: {"half": 1})),
+        "filter, 5% match, new": (5, filtered(lambda n: {"tenant": {"$lt": 50 + n}})),
+        "filter, 5% match, repeated": (5, filtered(lambda _: {"tenant": {"$lt": 50}})),
+        "filter, 0.1% match, new": (5, filtered(lambda n: {"tenant": n})),
+        "filter, 0.1% match, repeated": (5, filtered(lambda _: same)),
+        "add one": (40, lambda n: docs.add([f"one {n}"], queries[n], *records([n]))),
+        "LangChain: one query": (300, lambda _: store.similarity_search("", 10)),
+        "LangChain: 0.1%, repeated": (5, lambda _: store.similarity_search("", 10, same)),
+        "LangChain: add one": (40, lambda _: add_texts(1)),
+        "LangChain: add 2,000": (3, lambda _: add_texts(2000)),
+    }
 
 
-def build(folder, data, layout):
-    if layout != "plain":
-        size = layout.partition("-")[2]
-        settings = {"scores": "original", "code_bytes": int(size)} if size else {}
-        settings = settings or {"scores": "centred", "codec": None}
-        meanbit.fit(data.sample, queries=data.known, **settings).save(folder / f"{layout}.space")
-    apart(write, folder, layout)
+def median_times(count, turns):
+    times = np.empty((count, len(turns)))
+    for number, (turn, call) in itertools.product(range(count), enumerate(turns)):
+        start = time.perf_counter()
+        call(number)
+        times[number, turn] = time.perf_counter() - start
+    return 1000 * np.median(times, 0)
 
 
-def found(docs, queries):
-    return np.array(docs.query(queries, include=[])["ids"], int)
-
-
-def median_times(calls, queries):
-    """Milliseconds for each call, taking turns."""
-    times = {name: [] for name in calls}
-    for query in queries:
-        for name, call in calls.items():
-            start = time.perf_counter()
-            call(query)
-            times[name].append(time.perf_counter() - start)
-    return {name: 1000 * np.median(each) for name, each in times.items()}
-
-
-def measure(folder, data, layouts):
-    used = {layout: apart(memory, folder, layout, data.queries[:100]) for layout in layouts}
-    clients = {layout: embedded(folder / layout) for layout in layouts}
-    docs = {layout: open_docs(client, layout) for layout, client in clients.items()}
-    count, quality, candidates = len(data.corpus), {}, {}
-    for layout in layouts:
-        truth = data.truth
-        if layout.startswith("compact"):
-            tune(clients[layout], "docs", queries=data.known, recall=max(0.95, quality["plain"]))
-            candidates[layout] = store_of(clients[layout]).open("docs").candidates(10)
-        elif layout == "centred":
-            space = docs[layout].space
-            truth = ExactSearch(data.queries, 10, space.score).add(data.corpus).rows
-            reply = docs[layout].query(data.queries[:100], include=["distances"])
-            hits = zip(data.queries, np.array(reply["ids"], int), reply["distances"], strict=False)
-            gap = max(np.abs(1 - space.score(q, data.corpus[i]) - d).max() for q, i, d in hits)
-            print(f"centred distances differ from NumPy's by at most {gap:.1e}")
-        quality[layout] = recall(truth, found(docs[layout], data.queries))
-
-    calls = {layout: docs[layout].query for layout in layouts}
-    for layout, wanted in candidates.items():
-        bare, random = clients[layout].get_collection("docs"), np.random.default_rng(0)
-        lists = iter(
-            [random.choice(count, wanted, replace=False).astype(str).tolist() for _ in data.queries]
-        )
-        calls[f"{layout} fetch"] = lambda _, bare=bare, lists=lists: bare.get(next(lists))
-    if "centred" in layouts:
-        # The same search without the wrapper, since the two graphs differ too.
-        form, engine = docs["centred"]._client.state.form, clients["centred"].get_collection("docs")
-        prepared = iter(form.queries(data.queries)[::-1])
-        calls["centred fetch"] = lambda _: engine.query(next(prepared))
-    times = median_times(calls, data.queries[:400])
-
-    rows = []
-    for layout in layouts:
-        fixed, grown, opening = used[layout]
+def measure(folder, data, rates, options, stack):
+    about, each_calls, collections = [], [], []
+    for layout in options.layouts:
         disk = sum(path.stat().st_size for path in (folder / layout).rglob("*") if path.is_file())
-        fetch = f" ({times[f'{layout} fetch']:.2f})" if layout != "plain" else ""
-        rows.append(
-            [
-                layout,
-                f"{grown / count:,.0f}",
-                f"{fixed / 1e6:.0f}",
-                f"{quality[layout]:.3f}",
-                candidates.get(layout, ""),
-                f"{times[layout]:.2f}{fetch}",
-                json.loads((folder / f"{layout}.json").read_text()),
-                f"{disk / count:,.0f}",
-                f"{opening:.1f}",
-            ]
+        port = stack.enter_context(serving(folder / layout)) if options.http else ""
+        command = [sys.executable, "-c", OPENING, folder, layout, str(port)]
+        # The first run fills the system's cache.
+        _, said = (subprocess.check_output(command) for _ in range(2))
+        opening, ram = map(float, said.split())
+        plain = (
+            chromadb.HttpClient(HOST, port, settings=settings())
+            if port
+            else embedded(folder / layout)
         )
-    header = "layout|RAM, B a record|fixed RAM, MB|recall@10|candidates|query, ms (engine alone)"
-    table(
-        [*header.split("|"), "writes a second (engine alone)", "disk, B a record", "opening, s"],
-        rows,
-    )
+        docs = (plain if layout == "plain" else wrap(plain)).get_collection("docs")
+        truth, asked = data.truth, data.queries
+        if layout == "centred":
+            truth = ExactSearch(asked, 10, docs.space.score).add(data.corpus).rows
+        found = [docs.query(part, include=[])["ids"] for part in np.array_split(asked, 20)]
+        quality = recall(truth, np.concatenate(found).astype(int))
+        about.append([f"{quality:.3f}", f"{rates[layout]:,.0f}", f"{disk / len(data.corpus):,.0f}"])
+        about[-1] += [f"{opening:.2f}", f"{ram / 1e6:,.0f}"]
+        kind = langchain_chroma.Chroma if layout == "plain" else Chroma
+        jitter = np.random.default_rng(0).normal(
+            0, 0.3 * data.corpus[0].std(), (6000, len(asked[0]))
+        )
+        model = Given(np.vstack([asked[:345], data.corpus[:6000] + jitter]))
+        each_calls.append(calls(docs, kind("docs", model, client=plain), data))
+        collections.append(docs)
+    labels = ["recall@10", "writes a second", "disk, B a record", "opening, s", "anonymous RAM, MB"]
+    rows = list(zip(labels, *about, strict=True))
+    for name, (count, _) in each_calls[0].items():
+        times = median_times(count, [each[name][1] for each in each_calls])
+        rows.append([f"{name}, ms", *(f"{each:,.2f}" for each in times)])
+    table([f"{len(data.corpus):,} x {data.corpus.shape[1]}", *options.layouts], rows)
+    for docs in collections:
+        added = docs.get(offset=len(data.corpus), include=[])["ids"]
+        for start in range(0, len(added), BATCH):
+            docs.delete(added[start : start + BATCH])
 
 
 def main():
@@ -166,30 +206,18 @@ def main():
     parser.add_argument("file")
     parser.add_argument("--rows", type=int)
     parser.add_argument("--dim", type=int)
-    parser.add_argument("--code-bytes", type=int, nargs="*", help="default: dim / 8")
-    parser.add_argument("--no-centred", action="store_true")
-    parser.add_argument(
-        "--keep", type=Path, help="keep the stores here, and reuse those that exist"
-    )
-    parser.add_argument("--only-write", action="store_true", help="with --keep: measure later")
+    parser.add_argument("--layouts", nargs="+", default=["plain", "compact"], help=str([*SPACES]))
+    parser.add_argument("--http", action="store_true", help="needs servable in place of compact")
+    parser.add_argument("--keep", type=Path, help="keep the stores here, and reuse them")
+    parser.add_argument("--only-write", type=float, metavar="SECONDS", help="with --keep")
     options = parser.parse_args()
-    data = load(options.file)
-    if options.dim or (options.rows or 0) > len(data.corpus):
-        data = synthetic(data, options.rows, options.dim)
-    elif options.rows:
-        data = data.first(options.rows)
-    sizes = [data.corpus.shape[1] // 8] if options.code_bytes is None else options.code_bytes
-    layouts = ["plain", *["centred"] * (not options.no_centred), *(f"compact-{s}" for s in sizes)]
-    print(data.name, data.corpus.shape)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.keep or Path(scratch)
+    with ExitStack() as stack:
+        folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder.mkdir(exist_ok=True)
-        np.save(folder / "corpus.npy", data.corpus)
-        for layout in layouts:
-            if not (folder / f"{layout}.json").exists():
-                build(folder, data, layout)
+        data = dataset(folder, options)
+        rates = build(folder, data, options.layouts, options.only_write or np.inf)
         if not options.only_write:
-            measure(folder, data, layouts)
+            measure(folder, data, rates, options, stack)
 
 
 if __name__ == "__main__":

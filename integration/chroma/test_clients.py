@@ -13,6 +13,7 @@ from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.api import Api, RawCollection
 from meanbit.adapters.chroma.layouts.compact.in_records import change_log, follower
+from meanbit.adapters.chroma.layouts.compact.in_records import layout as in_records
 from meanbit.adapters.chroma.stored import notes
 from meanbit.adapters.registry import open_store
 
@@ -146,6 +147,39 @@ def test_a_forked_worker_takes_a_lease_of_its_own(connect, pair, rows, monkeypat
     records = connect().get_collection("docs").get(["0", "400"])["metadatas"]
     assert len({record["~mbt"][:12] for record in records}) == 2
     assert nearest(reader, rows[400]) == ["400"]
+
+
+@pytest.mark.parametrize("harmed", [False, True])
+def test_opening_reads_only_what_changed_since_tuning(connect, spaces, rows, monkeypatch, harmed):
+    monkeypatch.setattr(change_log, "LEASE_ROWS", 100)
+    monkeypatch.setattr(in_records, "SAVED_FROM_ROWS", 0)
+    monkeypatch.setattr(notes.HiddenTexts, "max_text", 1000)
+    writer, now = (
+        wrap(connect()).create_collection("docs", space=spaces["compact"]),
+        rows[:400].copy(),
+    )
+    for start in range(0, 400, 100):
+        writer.add(names(100, start), rows[start : start + 100])
+    for _ in range(2):
+        open_store(connect()).open("docs").tuning.set_candidates(30, 1)
+    now[[3, 399]] = rows[[500, 501]]
+    writer.upsert(["3", "399", "400"], rows[[500, 501, 400]])
+    connect().get_collection("docs").delete(["0"])
+    companion = connect().get_collection(f"meanbit-space-{writer.id.hex}")
+    pieces = companion.get(where={"kind": "codes"})["ids"]
+    assert len({key.split(":")[1] for key in pieces}) == 1
+    if harmed:
+        companion.update(pieces[2:3], metadatas=[{"0": "A" * 1000}])
+    read, put = set(), follower.Follower._put
+
+    def noted(self, replica, reply):
+        read.update(reply["ids"])
+        return put(self, replica, reply)
+
+    monkeypatch.setattr(follower.Follower, "_put", noted)
+    reader = wrap(connect()).get_collection("docs")
+    assert nearest(reader, np.vstack([now[1:], rows[400]])) == names(400, 1)
+    assert read == set(names(400, 1) if harmed else ["3", *names(101, 300)])
 
 
 def test_threads_search_while_others_write(plain, spaces, rows):

@@ -4,16 +4,18 @@ import json
 import shutil
 
 import numpy as np
+import pytest
 
 from integration.chroma.support import OLD_VECTORS, STORES, embedded
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.registry import open_store
 
 
-def test_format_1(tmp_path):
-    shutil.unpack_archive(STORES / "format-1.tar.xz", tmp_path)
+@pytest.mark.parametrize(("version", "collections"), [(1, 5), (2, 2)])
+def test_format(tmp_path, version, collections):
+    shutil.unpack_archive(STORES / f"format-{version}.tar.xz", tmp_path)
     hits = json.loads((tmp_path / "hits.json").read_text())
-    assert len(hits) == 5
+    assert len(hits) == collections
     with wrap(embedded(tmp_path)) as client:
         for name, then in hits.items():
             docs = client.get_collection(name)

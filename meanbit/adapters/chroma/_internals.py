@@ -42,8 +42,9 @@ def server_url(client: Any) -> str:
     return str(client._server._api_url)
 
 
-def set_timeout(client: Any, seconds: float) -> None:
-    client._server._session.timeout = httpx.Timeout(seconds)
+def http_session(client: Any) -> httpx.Client:
+    session: httpx.Client = client._server._session
+    return session
 
 
 def running_systems() -> dict[str, Any]:

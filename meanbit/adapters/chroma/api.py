@@ -22,6 +22,7 @@ from chromadb.types import Collection as Model
 
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma import _internals
+from meanbit.core.arrays.parallel import in_parallel
 from meanbit.core.checks import slices
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ Reply: TypeAlias = dict[str, Any]
 COLUMNS = ("ids", "embeddings", "metadatas", "documents", "uris")
 # Chroma Cloud's quotas for one request. Each value of an `$in` counts as a predicate.
 CLOUD_RECORDS, CLOUD_QUERIES, CLOUD_PREDICATES, CLOUD_DIMENSIONS = 300, 20, 8, 4096
+REQUESTS_AT_ONCE = 3
 # SQLite binds at most 32,766 values to one statement.
 LOCAL_RECORDS = 30_000
 
@@ -81,6 +83,17 @@ class Api:
         if self.is_async:
             return await asyncio.to_thread(function, *arguments)
         return function(*arguments)
+
+    async def together(
+        self, work: Callable[[slice], Coroutine[Any, Any, None]], count: int, size: int
+    ) -> None:
+        """`work` on each run of `size`, a few at once, so that client and server both keep busy."""
+        if not self.is_async:
+            in_parallel(lambda part: run_blocking(work(part)), count, size, REQUESTS_AT_ONCE)
+            return
+        parts = list(slices(count, size))
+        for some in slices(len(parts), REQUESTS_AT_ONCE):
+            await asyncio.gather(*map(work, parts[some]))
 
     async def sleep(self, seconds: float) -> None:
         if self.is_async:

@@ -120,7 +120,7 @@ class Upgraded(ABC):
         else:
             reply = await self.raw.get(ids, include, **filters)
         records = reply["metadatas"]
-        reply["metadatas"] = list(map(users_part, records)) if "metadatas" in include else None
+        reply["metadatas"] = self._users_parts(records) if "metadatas" in include else None
         reply["included"] = include
         return reply
 
@@ -137,11 +137,14 @@ class Upgraded(ABC):
             if self.space is space:
                 break
         if "metadatas" in include:
-            reply["metadatas"] = [list(map(users_part, hits)) for hits in reply["metadatas"]]
+            reply["metadatas"] = list(map(self._users_parts, reply["metadatas"]))
         else:
             reply["metadatas"] = None
         reply["included"] = include
         return reply
+
+    def _users_parts(self, records: list[Any]) -> list[Any]:
+        return list(map(users_part, records))
 
     def _columns(self, include: Sequence[str]) -> list[str]:
         """What to ask Chroma for, so as to give the user `include`."""

@@ -11,7 +11,7 @@ import httpx
 from chromadb.config import DEFAULT_DATABASE, DEFAULT_TENANT, Settings
 from chromadb.errors import ChromaError
 
-from meanbit.adapters.chroma._internals import set_timeout
+from meanbit.adapters.chroma._internals import http_session
 from meanbit.core.errors import InputError
 
 TIMEOUT_SECONDS = 120.0
@@ -66,5 +66,12 @@ def connect(url: str, cleanup: ExitStack) -> Any:
         raise InputError(f"cannot use the Chroma server at {shown}: {error}") from None
     cleanup.callback(client.close)
     # Chroma's client would wait for ever on a server that has hung.
-    set_timeout(client, TIMEOUT_SECONDS)
+    http_session(client).timeout = httpx.Timeout(TIMEOUT_SECONDS)
+    http_session(client).event_hooks["response"].append(_free_promptly)
     return client
+
+
+def _free_promptly(response: httpx.Response) -> None:
+    """A response and its stream refer to each other, so its megabytes would await the collector."""
+    response.read()
+    response.stream = httpx.ByteStream(b"")

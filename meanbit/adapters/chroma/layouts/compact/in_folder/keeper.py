@@ -35,7 +35,7 @@ from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed
 from meanbit.core.space.space import Space
 
-TUNED_FROM_ROWS = 1 << 17
+TUNED_FROM_ROWS = 1 << 16
 """Fewer are scanned whole in a small part of the time that Chroma takes to read the hits."""
 SPARE_BYTES = 2 << 20
 _RECALL = 0.95

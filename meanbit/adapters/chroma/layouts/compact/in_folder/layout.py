@@ -59,6 +59,13 @@ class InFolder(Compact):
         self.keeper.space = space
         await super()._adopt(space)
 
+    async def batch_rows(self) -> int:
+        """No vector goes to Chroma, which rewrites its list of ids after each large request."""
+        return await self.api.write_limit()
+
+    def _users_parts(self, records: list[Any]) -> list[Any]:
+        return records
+
     def stored(self, vectors: Floats, columns: dict[str, Any]) -> dict[str, Any]:
         seals, space = self.form.encode(columns["ids"], vectors)[0], self.space
         codes = space.encode(vectors) if space else None
@@ -129,12 +136,12 @@ class InFolder(Compact):
             lists = keys.tolist()
             records, rows = self._records(files, {key for each in lists for key in each}, asked)
             for listed, scored in zip(lists, scores.tolist(), strict=True):
-                kept = [at for at, key in enumerate(listed) if key in rows][: asked.k]
+                kept = [rows[key] for key in listed if key in rows]
+                if len(kept) < width:
+                    scored = list(compress(scored, map(rows.__contains__, listed)))
                 if len(kept) < asked.k and listed[-1] >= 0:
                     short.append(len(found))
-                found.append(
-                    Hits(records, [rows[listed[at]] for at in kept], [scored[at] for at in kept])
-                )
+                found.append(Hits(records, kept[: asked.k], scored[: asked.k]))
         if short and width < min(len(files.index), MAX_K):
             wider = self._best(files, queries[short], asked, allow, 4 * width)
             for row, hits in zip(short, wider, strict=True):
@@ -145,7 +152,7 @@ class InFolder(Compact):
         self, files: VectorFiles, wanted: set[int], asked: Asked
     ) -> tuple[Reply, dict[int, int]]:
         """The records of these keys, and the row there of each key whose record is sound."""
-        listed = list(wanted - {-1})
+        listed = sorted(wanted - {-1})
         if not listed:
             return {column: [] for column in ("ids", *asked.columns)}, {}
         key_of = dict(zip(files.names.names(np.array(listed)), listed, strict=True))

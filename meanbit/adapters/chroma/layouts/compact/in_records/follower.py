@@ -1,12 +1,15 @@
 """Keep the replica of a compact collection equal to Chroma, through writes from any client."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from chromadb.errors import NotFoundError
 
 from meanbit.adapters.chroma.api import CLOUD_PREDICATES, RawCollection, Reply, Write
+from meanbit.adapters.chroma.layouts.compact.in_records import saved_codes
 from meanbit.adapters.chroma.layouts.compact.in_records.change_log import ChangeLog, Lease
 from meanbit.adapters.chroma.layouts.compact.in_records.replica import Replica
 from meanbit.adapters.chroma.layouts.compact.search import Reported
@@ -116,17 +119,54 @@ class Follower:
 
     async def _load(self) -> Replica:
         assert self.form.space is not None
-        replica = Replica(self.form.space)
         for lease in await self._change_log.start_reading():
             for first, stamps in self._stamps_to_come(lease):
                 if landed := await self._count_landed(stamps):
                     lease.writes = first + landed
-        names = await self.raw.ids()
-        for part in slices(len(names), self.page):
+        replica, names = Replica(self.form.space), await self.raw.ids()
+        with suppress(*saved_codes.DAMAGE):
+            replica, names = await self._from_saved_codes(names) or (replica, names)
+
+        async def load(part: slice) -> None:
             await self._put(replica, await self.raw.get(names[part], ["metadatas"]))
-        del names
+
+        await self.raw.api.together(load, len(names), self.page)
+        names.clear()
         await self.raw.api.compute(replica.tidy)
         return replica
+
+    async def _from_saved_codes(self, present: list[str]) -> tuple[Replica, list[str]] | None:
+        """What still holds of them, and the records that remain to be read."""
+        space = self.form.space
+        assert space is not None
+        if (head := await saved_codes.read_head(self.companion, space.fingerprint)) is None:
+            return None
+        replica, unread = Replica(space), []
+        async for found, uncoded in saved_codes.read_pages(self.companion, head, space.code_bytes):
+            await self.raw.api.compute(replica.put, found)
+            unread += uncoded
+        unread += await self.raw.ids(where={STAMP: {"$nin": head.stamps}})
+        replica.keep_only(present)
+        replica.remove(unread)
+        return replica, list(dict.fromkeys(unread))
+
+    async def save_codes(self) -> None:
+        """Cloud takes no filter that is long enough to use them."""
+        if self.form.space is None or self.raw.api.cloud:
+            return
+        log, stamps = ChangeLog(self.companion), Counter[str]()
+        writing = await log.start_reading()
+        saver = saved_codes.CodeSaver(self.companion, self.form.space.fingerprint)
+        names = await self.raw.ids()
+        for part in slices(len(names), self.page):
+            reply = await self.raw.get(names[part], ["metadatas"])
+            stamps.update(str(record.get(STAMP)) for record in reply["metadatas"] if record)
+            found = self.form.searchable(reply)
+            await saver.add(found, set(reply["ids"]).difference(found.names))
+        if (due := await log.due()) is not None:
+            open_leases = tuple(lease.name for lease in (*writing, *due[0]))
+            over = [stamp for stamp, _ in stamps.most_common() if not stamp.startswith(open_leases)]
+            await saver.publish(over[: saved_codes.MOST_STAMPS])
 
     async def _catch_up(self) -> bool:
         due = await self._change_log.due()

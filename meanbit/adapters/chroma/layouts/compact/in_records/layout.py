@@ -22,6 +22,7 @@ from meanbit.core.space.space import Space
 
 # Each candidate is a record to read, so a query looks no further than this of its own accord.
 _MOST_RETRIED = 2000
+SAVED_FROM_ROWS = 10_000
 
 
 class InRecords(Compact):
@@ -66,6 +67,8 @@ class InRecords(Compact):
         tuning = await self._guard.calibrated(StoredTuning(candidates, k, rows))
         await self.companion.set_tuning(tuning)
         self.follower.tuning = tuning
+        if rows >= SAVED_FROM_ROWS:
+            await self.follower.save_codes()
 
     async def load(self, max_age: float) -> int:
         return len(await self.follower.replica(max_age))
