@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from chromadb.errors import ChromaError, InternalError
+from chromadb.errors import InternalError
 from numpy.typing import NDArray
 
 from meanbit.adapters.blocking import run_blocking
@@ -318,6 +318,6 @@ class Keeper:
                     files.checkpoint()
                     self._due = 1.0
                     return_freed_memory()
-        except (ChromaError, OSError) as error:
+        except Exception as error:
             self._due = max(self._due, files.backlog) + 1
             _log.warning("the write is safe, but %s could not be tidied: %s", self.path, error)
