@@ -184,12 +184,11 @@ def test_other_spaces(real_engine, fit, cone, settings):
         assert_exact(client.query_points(name, query).points, space, query, vectors)
 
 
-def test_the_better_quantization_is_chosen_by_measuring(real_set):
-    chosen = {}
-    for name in ("scifact-minilm", "wordnet-e5"):
-        data = real_set(name)
-        space = meanbit.fit(
-            data.sample[:2500], scores="original", codec="rotated", queries=data.known
-        )
-        chosen[name] = best_quantization(space, data.corpus, data.known)
-    assert chosen == {"scifact-minilm": "binary", "wordnet-e5": "turbo"}
+def test_the_better_quantization_is_chosen_by_measuring(cone):
+    """Signs lose nothing of vectors that are signs already, and TurboQuant rotates them."""
+    corners = np.random.default_rng(0).choice(np.float32([-1, 1]), (1600, 64))
+    chosen = [
+        best_quantization(meanbit.fit(rows, scores="original", codec=codec), rows)
+        for rows, codec in ((corners, "binary"), (cone(1600, 64), "binary"))
+    ]
+    assert chosen == ["binary", "turbo"]

@@ -22,12 +22,14 @@ TRIAL_ROWS = 5000
 _QUERIES = 1000
 _LEAST_ROWS = 500
 _K = 10
+# Qdrant searches binary codes more slowly, so they must find this much more to be chosen.
+_BINARY_HANDICAP = 0.05
 
 
 def best_quantization(
     space: Space, sample: ArrayLike, queries: ArrayLike | None = None
 ) -> Quantization:
-    """Either "turbo", if its codes alone find more true neighbours than binary ones, or "binary".
+    """Either "turbo", or "binary" if those codes alone find clearly more true neighbours.
 
     Draw `sample` from the whole collection: the rotation flatters binary codes on the rows that
     it was fitted on. Without queries, some rows of the sample stand in for them.
@@ -51,7 +53,7 @@ def best_quantization(
     for kind in "binary", "turbo":
         with trial(kind, space.metric, NO_GRAPH, space, rows) as search:
             found[kind] = recall(truth, search(asked, _K, _K)[0])
-    return "turbo" if found["turbo"] > found["binary"] else "binary"
+    return "binary" if found["binary"] > found["turbo"] + _BINARY_HANDICAP else "turbo"
 
 
 def can_try() -> bool:
@@ -73,11 +75,13 @@ def tried(
 
 
 async def chosen_for(api: Api, name: str, vector: str, space: Space, page: int) -> Quantization:
-    """TurboQuant if the server has it and it measures better on this collection's vectors."""
-    if space.codec is None or api.is_local or not can_try():
+    """The better 1-bit quantization for this collection's vectors, of those that the server has."""
+    if space.codec is None or api.is_local:
         return "binary"
     if (await api.count(name)).count < TRIAL_ROWS or await schema.version_fault(api, schema.TURBO):
         return "binary"
+    if not can_try():
+        return "turbo"
     drawn: dict[Any, Any] = {}
     request = models.QueryRequest(
         query=models.SampleQuery(sample=models.Sample.RANDOM), limit=page, with_vector=[vector]
