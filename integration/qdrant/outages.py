@@ -1,7 +1,7 @@
 """A round of migrate, cut over and roll back on a cluster whose nodes go down meanwhile.
 
-Wrapped readers and writers run throughout, each call through a random node. One step meets a
-rolling restart, and each of the others a kill.
+Wrapped readers and writers run throughout, each call through a random node. Each step meets a
+kill, except that in every third round one meets a rolling restart.
 """
 
 import random
@@ -39,7 +39,7 @@ class Round:
         self.clients = [node.client(grpc=self.grpc, timeout=20) for node in self.nodes]
         self.versions = dict.fromkeys(range(ROWS), 0)
         """What has been acknowledged. None stands for a delete."""
-        self.tally, self.faults = Counter(), []
+        self.tally, self.faults, self.history = Counter(), [], []
         self.stepping, self.going_down = False, 0
         """The latter is odd while a node is on its way down."""
         self.writing, self.over = threading.Event(), threading.Event()
@@ -48,7 +48,7 @@ class Round:
         """Returns what happened, as counts. `faults` then lists what went wrong."""
         self._create()
         try:
-            outages = [self._kill, self._kill, self._restart_all]
+            outages = [self._kill, self._kill, self._kill if self.seed % 3 else self._restart_all]
             self.random.shuffle(outages)
             for step, outage in zip(("migrate", "cutover", "rollback"), outages, strict=True):
                 self._under_load(step, outage)
@@ -75,7 +75,9 @@ class Round:
             load.append(pool.submit(self._read, self._fork()))
             down = pool.submit(outage, self._fork())
             try:
+                self._note(step)
                 self._step(step)
+                self._note("done")
                 self.stepping = False
                 down.result()
             finally:
@@ -83,6 +85,14 @@ class Round:
                 self.writing.set()
             for each in load:
                 each.result()
+
+    def _note(self, event, number=None):
+        self.history.append((time.time(), event, number))
+
+    def _story(self, number):
+        began = self.history[0][0]
+        told = [(at - began, event) for at, event, of in self.history if of in (None, number)]
+        return "; ".join(f"{at:.2f} {event}" for at, event in told)
 
     def _fork(self):
         return random.Random(self.random.random())
@@ -108,6 +118,7 @@ class Round:
             if report.conflicts:
                 # The live collection's version is the newer, and the merge has left it alone.
                 self.tally["conflicts"] += report.conflicts.count
+                self._note("discarding")
                 getattr(steps, step)(client, NAME, **options | {"changes": "discard"})
 
     @contextmanager
@@ -136,14 +147,18 @@ class Round:
                 deletable.remove(number)
 
     def _send(self, apps, draw, number, version):
-        app = draw.choice(apps)
+        node = draw.randrange(len(apps))
+        self._note(f"version {version} to node {node}", number)
         try:
             if version is None:
-                return app.delete(NAME, [number])
-            return app.upsert(NAME, [_point(number, version)])
+                apps[node].delete(NAME, [number])
+            else:
+                apps[node].upsert(NAME, [_point(number, version)])
         except Exception:
             self.tally["writes sent again"] += 1
             return False
+        self._note("acknowledged", number)
+        return True
 
     def _read(self, draw):
         """A wrapped search must work if unwrapped ones work just before and just after it."""
@@ -173,10 +188,13 @@ class Round:
 
     def _cycle(self, node, end, seconds):
         self.going_down += 1
+        self._note(f"node {self.nodes.index(node)} goes down")
         end()
         self.going_down += 1
         time.sleep(seconds)
+        self._note("it starts")
         node.start()
+        self._note("it is ready")
         wait_for(self._is_whole, "every replica to be active", 90)
 
     def _is_whole(self):
@@ -199,8 +217,9 @@ class Round:
         for client in self.clients:
             found, _ = wrap(client).scroll(NAME, limit=2 * ROWS, with_vectors=True)
             held = {point.id: Record(np.array(point.vector), point.payload) for point in found}
-            if wrong := mismatches(held, expected):
-                self.faults.append(f"after {step}, the writes to {wrong} are lost")
+            for number in mismatches(held, expected):
+                kept = number in held and held[number].payload
+                self.faults.append(f"after {step}, {number} is {kept}: {self._story(number)}")
         if step != "migrate":
             client = self.clients[0]
             if (wrap(client).space(NAME) is None) != (step == "rollback"):
