@@ -109,7 +109,11 @@ def graphs(raw, name):
     config = raw.get_collection(name).config
     vectors = config.params.vectors
     listed = vectors.values() if isinstance(vectors, dict) else [vectors]
-    return sorted((each.hnsw_config or config.hnsw_config).m for each in listed)
+
+    def links(own):
+        return config.hnsw_config.m if own is None or own.m is None else own.m
+
+    return sorted(links(each.hnsw_config) for each in listed)
 
 
 @pytest.mark.parametrize("way_back", ["restore", "downgrade", "rollback"])

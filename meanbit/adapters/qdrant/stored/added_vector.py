@@ -1,5 +1,6 @@
 """Adding our vector to a collection, making it serve, and removing it. All safe to repeat."""
 
+import contextlib
 from typing import Any
 
 from qdrant_client import models
@@ -9,6 +10,7 @@ from meanbit.adapters.qdrant.stored import barriers, schema
 from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import KEY, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector
+from meanbit.core.errors import CheckFailed
 
 
 async def create(
@@ -32,6 +34,7 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
     params = schema.our_params(
         ours.space, ours.entry, schema.users_vectors(vectors)[ours.user_vector]
     )
+    interim = await _graph(api, name, ours, 1)
     if ours.name not in vectors:
         # Qdrant 1.19.0 cannot optimise an indexed segment that has gained a float16 vector.
         on_edge = (await api.info()).title == schema.EDGE_TITLE
@@ -48,11 +51,35 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
     if ours.name not in vectors or vectors[ours.name].on_disk is None:
         # Creation takes neither quantization nor placement.
         rest = models.VectorParamsDiff(
-            hnsw_config=params.hnsw_config,
+            hnsw_config=interim if barriers.is_server(api) else params.hnsw_config,
             quantization_config=params.quantization_config,
             on_disk=params.on_disk,
         )
         await _change(api, name, ours.name, rest)
+
+
+async def regrow_graph(api: Api, name: str, ours: AddedVector) -> None:
+    """Once our vector is filled. A graph that a server grew meanwhile finds fewer neighbours.
+
+    It is reused unless a setting changes, so `add_vector` leaves `ef_construct` one too high.
+    """
+    if not barriers.is_server(api):
+        return
+    now = (await vectors_of(api, name))[ours.name].hnsw_config
+    graph = await _graph(api, name, ours, 0)
+    if now and now.ef_construct == (graph.ef_construct or 0) + 1:
+        # Under constant writes the optimizer never rests, and the graph that there is must do.
+        with contextlib.suppress(CheckFailed):
+            await _change(api, name, ours.name, models.VectorParamsDiff(hnsw_config=graph))
+
+
+async def _graph(api: Api, name: str, ours: AddedVector, extra: int) -> models.HnswConfigDiff:
+    """The settings of the user's graph, with `extra` added to `ef_construct`."""
+    config = (await api.get_collection(name)).config
+    source = schema.users_vectors(config.params.vectors)[ours.user_vector]
+    own = schema.our_params(ours.space, ours.entry, source).hnsw_config or models.HnswConfigDiff()
+    effort = own.ef_construct or config.hnsw_config.ef_construct
+    return own.model_copy(update={"ef_construct": effort + extra})
 
 
 async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:

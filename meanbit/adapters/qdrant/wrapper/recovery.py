@@ -39,6 +39,7 @@ async def drop_original_graph(context: Context, alias: str) -> None:
             "vector's graph. Refit it first"
         )
     await repair(context, name, everything=True)
+    await added_vector.regrow_graph(context.api, name, setup.active)
     await added_vector.drop_graph(context.api, name, setup.user_vector)
 
 
@@ -74,6 +75,7 @@ async def rebuild(
     await Companion(api, name).save_space(space)
     await added_vector.add_vector(api, name, ours)
     await fill.fill(api, name, ours)
+    await added_vector.regrow_graph(api, name, ours)
     await Companion(api, name).save_record(Record(vector=user_vector, active=entry))
     await added_vector.drop_other_vectors(api, name, [ours.name])
     return space
