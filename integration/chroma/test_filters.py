@@ -11,7 +11,7 @@ from integration.chroma.support import assert_exact, names
 from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.api import RawCollection
 from meanbit.adapters.chroma.layouts.compact import search
-from meanbit.adapters.chroma.layouts.compact.filters import Filter
+from meanbit.adapters.chroma.layouts.compact.filters import Where
 from meanbit.adapters.chroma.layouts.compact.in_folder import matches
 
 SCALARS = [-2, -1, 0, 1, 2, -1.5, 0.0, 1.0, 1.5, 2.25, True, False, "", "1", "a", "A", "é", "a\0b"]
@@ -46,11 +46,11 @@ def test_every_operator_is_judged_as_chroma_does(plain):
     asked = [*((where, None) for where in wheres), *((None, each) for each in on_texts)]
     asked += [(draw.choice(wheres), draw.choice(on_texts)) for _ in range(25)]
     for where, on_text in asked:
-        judged = Filter(where, on_text)
+        judged = Where(where, on_text)
         ours = [name for row, name in enumerate(stored["ids"]) if judged.passed(stored, row)]
         assert ours == bare.get(None, where, None, None, on_text, [])["ids"], (where, on_text)
     for where, on_text in [(None, {"$regex": "a"}), ({"v": 0.1 + 0.2}, None), ({"v": 2**60}, None)]:
-        assert not Filter(where, on_text).is_judged_here
+        assert not Where(where, on_text).is_judged_here
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ def test_the_disk_stays_bounded_under_churn(tmp_path, monkeypatch):
 
 
 def test_a_large_collection_tunes_itself_and_keeps_that(tmp_path, spaces, rows, monkeypatch):
-    monkeypatch.setattr(keeper, "TUNED_FROM_ROWS", 500)
+    monkeypatch.setattr(keeper, "TUNED_FROM_VALUES", 500 * 32)
     with wrap(embedded(tmp_path)) as client:
         filled(client, spaces, rows)
     with open_store(f"chroma:{tmp_path}") as store:
@@ -138,7 +138,8 @@ def test_deleting_a_collection_deletes_its_vectors(tmp_path, spaces, rows):
         assert filled(client, spaces, rows[:9]).query(rows[4])["ids"][0][0] == "4"
 
 
-def test_a_second_engine_cannot_write_over_the_first(tmp_path, spaces, rows, caplog):
+def test_a_second_engine_cannot_write_over_the_first(tmp_path, spaces, rows, caplog, monkeypatch):
+    monkeypatch.setattr(keeper, "LOOK_SECONDS", 0)
     with wrap(embedded(tmp_path)) as client:
         docs = filled(client, spaces, rows[:50])
         with wrap(embedded(f"{tmp_path}/.")) as other:

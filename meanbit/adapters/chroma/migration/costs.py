@@ -13,7 +13,7 @@ _GRAPH_RAM = 550
 _NAME_RAM = 80
 _GRAPH_DISK = 380
 _PLACEHOLDER_RAM = 550
-_PLACEHOLDER_DISK = 380
+_PLACEHOLDER_DISK = 250
 _LENGTHS = 12
 # Base64, once in a table and once in its index, on pages that are not quite full.
 _METADATA_GROWTH = 3.2

@@ -24,7 +24,7 @@ class _OnlyChroma(Exception):
     """A regular expression, a number that JSON would round, or something unknown."""
 
 
-class Filter:
+class Where:
     def __init__(self, where: Any, where_document: Any) -> None:
         self.arguments = {"where": where, "where_document": where_document}
         self.text = json.dumps([where, where_document])

@@ -9,7 +9,7 @@ import numpy as np
 
 from meanbit.adapters.chroma.api import RawCollection, Reply
 from meanbit.adapters.chroma.layouts.base import Upgraded, to_distances
-from meanbit.adapters.chroma.layouts.compact.filters import Filter
+from meanbit.adapters.chroma.layouts.compact.filters import Where
 from meanbit.adapters.chroma.stored.companion import Companion, Origin
 from meanbit.adapters.chroma.stored.records import damage
 from meanbit.core.checks import MAX_K, Floats
@@ -45,7 +45,7 @@ class Hits(NamedTuple):
     rows: list[int]
     scores: list[float]
 
-    def passing(self, where: Filter, k: int) -> "Hits":
+    def passing(self, where: Where, k: int) -> "Hits":
         kept = [at for at, row in enumerate(self.rows) if where.passed(self.records, row)][:k]
         return Hits(self.records, [self.rows[at] for at in kept], [self.scores[at] for at in kept])
 
@@ -78,7 +78,7 @@ class Compact(Upgraded):
 
     @abstractmethod
     async def _nearest(
-        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Filter | None
+        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Where | None
     ) -> list[Hits]:
         """The best of the records that `_matching` would list."""
 
@@ -92,7 +92,7 @@ class Compact(Upgraded):
             Asked(k, columns, "embeddings" in include, rows, more.get("candidates")),
             None,
         )
-        given = Filter(where, where_document) if where or where_document else None
+        given = Where(where, where_document) if where or where_document else None
         if given is not None and ids is None:
             found = await self._nearest_first(queries, asked, given)
         if found is None:
@@ -110,7 +110,7 @@ class Compact(Upgraded):
         return reply
 
     async def _nearest_first(
-        self, queries: Floats, asked: Asked, where: Filter
+        self, queries: Floats, asked: Asked, where: Where
     ) -> list[Hits] | None:
         """Chroma is slow to list a broad filter's matches, and the nearest records hold enough."""
         width = 5 * asked.k + 10
@@ -130,7 +130,7 @@ class Compact(Upgraded):
         self._narrow.add(hash(where.text))
         return None
 
-    async def _matching(self, ids: Sequence[str] | None, where: Filter | None) -> list[str] | None:
+    async def _matching(self, ids: Sequence[str] | None, where: Where | None) -> list[str] | None:
         """The ids that a search may return. None: all."""
         if where is None:
             return None if ids is None else list(dict.fromkeys(ids))

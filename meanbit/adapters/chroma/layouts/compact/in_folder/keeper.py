@@ -7,8 +7,10 @@ A failed write is settled as a crash is: by opening the files again.
 
 import errno
 import logging
+import math
 import shutil
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
@@ -35,9 +37,10 @@ from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed
 from meanbit.core.space.space import Space
 
-TUNED_FROM_ROWS = 1 << 16
-"""Fewer are scanned whole in a small part of the time that Chroma takes to read the hits."""
+TUNED_FROM_VALUES = 25_000_000
+"""Rows times dimensions. Fewer are scanned whole sooner than Chroma reads the hits."""
 SPARE_BYTES = 2 << 20
+LOOK_SECONDS = 1.0
 _RECALL = 0.95
 _OVERTAKEN = (
     "another process, or a client that was given another spelling of its path, has written to "
@@ -61,7 +64,7 @@ class Keeper:
         self._writer, self._lock = threading.Lock(), SharedLock()
         self._files: VectorFiles | None = None
         self._unsaved_at: int | None = None  # Set while RAM holds what the disk had no room for.
-        self._due, self._warned = 1.0, False
+        self._due, self._next_look = 1.0, -math.inf
 
     def check(self) -> None:
         """Make sure that Chroma can open the collection, before anything else asks it to."""
@@ -153,15 +156,20 @@ class Keeper:
             return files if self._unsaved_at == self.commits.foreign() else None
         return files
 
-    def warn_if_overtaken(self, files: VectorFiles) -> None:
-        # A checkpoint of our own changes the log too.
-        if self._warned or files.is_current() or not self._writer.acquire(blocking=False):
-            return
-        try:
+    def size(self) -> int:
+        """Opens the files if need be. Once a second it looks whether others have changed them."""
+        if (files := self._files) is None or time.monotonic() > self._next_look:
+            with self.reading() as files:
+                self._next_look = time.monotonic() + LOOK_SECONDS
+                self._warn_if_overtaken(files)
+        return len(files.index)
+
+    def _warn_if_overtaken(self, files: VectorFiles) -> None:
+        # A checkpoint of our own changes the files too.
+        if self._writer.acquire(blocking=False):
             if files is self._files and self.path.exists() and not files.is_current():
-                self._warned = True
+                self._next_look = math.inf
                 _log.warning("searches miss new records: %s", self._overtaken())
-        finally:
             self._writer.release()
 
     def _overtaken(self) -> str:
@@ -309,7 +317,8 @@ class Keeper:
         index, tuning = files.index, files.index.tuning
         try:
             with self._saving(files):
-                if tuning is None and self.space and len(index) >= TUNED_FROM_ROWS:
+                large = len(index) * index.space.dim >= TUNED_FROM_VALUES
+                if tuning is None and self.space and large:
                     index.tune(_RECALL)
                 else:
                     index.keep_in_tune(written)

@@ -11,13 +11,14 @@ import numpy as np
 
 from meanbit.adapters.chroma._internals import kept_with
 from meanbit.adapters.chroma.api import RawCollection, Reply, Write, rows_of
-from meanbit.adapters.chroma.layouts.compact.filters import Filter
+from meanbit.adapters.chroma.layouts.compact.filters import Where
 from meanbit.adapters.chroma.layouts.compact.in_folder.files import VectorFiles
 from meanbit.adapters.chroma.layouts.compact.in_folder.keeper import Keeper
 from meanbit.adapters.chroma.layouts.compact.search import STEP_VALUES, Asked, Compact, Hits
 from meanbit.adapters.chroma.stored.companion import Companion, Origin
 from meanbit.adapters.chroma.stored.records import SealedForm
 from meanbit.core.checks import MAX_K, Floats, Ids, slices
+from meanbit.core.index.filters import Filter
 from meanbit.core.recall.effort import generous_candidates
 from meanbit.core.space.pending import PendingSpace
 from meanbit.core.space.space import Space
@@ -94,21 +95,17 @@ class InFolder(Compact):
             return None if space is None else tuned or generous_candidates(space, k)
 
     async def load(self, max_age: float) -> int:
-        with self.keeper.reading() as files:
-            self.keeper.warn_if_overtaken(files)
-            return len(files.index)
+        return self.keeper.size()
 
     async def _nearest(
-        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Filter | None
+        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Where | None
     ) -> list[Hits]:
         keeper = self.keeper
         while True:
             try:
                 with keeper.reading() as files:
                     if where is not None and ids is None:
-                        allow = await keeper.matches.of(
-                            where, files.names, keeper.commits.foreign()
-                        )
+                        allow = await keeper.matches.of(where, files, keeper.commits.foreign())
                     elif (among := await self._matching(ids, where)) is not None:
                         allow = (keys := files.names.keys(among))[keys >= 0]
                     else:
@@ -119,7 +116,12 @@ class InFolder(Compact):
                 self._wasted = 0
 
     def _best(
-        self, files: VectorFiles, queries: Floats, asked: Asked, allow: Ids | None, width: int
+        self,
+        files: VectorFiles,
+        queries: Floats,
+        asked: Asked,
+        allow: Ids | Filter | None,
+        width: int,
     ) -> list[Hits]:
         """The best `asked.k` whose records are there and sound, of the nearest `width` or more."""
         found: list[Hits] = []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from meanbit.adapters.chroma.api import COLUMNS, RawCollection, Reply, Write, only
-from meanbit.adapters.chroma.layouts.compact.filters import Filter
+from meanbit.adapters.chroma.layouts.compact.filters import Where
 from meanbit.adapters.chroma.layouts.compact.in_records.follower import Follower
 from meanbit.adapters.chroma.layouts.compact.in_records.guard import Guard
 from meanbit.adapters.chroma.layouts.compact.in_records.replica import Shortlist
@@ -74,7 +74,7 @@ class InRecords(Compact):
         return len(await self.follower.replica(max_age))
 
     async def _nearest(
-        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Filter | None
+        self, queries: Floats, asked: Asked, ids: Sequence[str] | None, where: Where | None
     ) -> list[Hits]:
         k, among = asked.k, await self._matching(ids, where)
         effort = Effort(self.candidates(k, asked.rows)).guarded()
