@@ -61,7 +61,7 @@ class Connection:
     def flush(self, name: str, *, index: bool) -> None:
         """A server makes each write durable, and builds its indexes in the background."""
         if index:
-            self._fences.finish(name)
+            run_blocking(self._fences.finish(name))
             run_blocking(barriers.await_settings(self.api, name))
             run_blocking(barriers.await_index(self.api, name))
 

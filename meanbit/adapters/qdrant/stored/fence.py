@@ -10,6 +10,7 @@ So that wrappers need not look that often, a merge first posts that it is near, 
 """
 
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -96,30 +97,60 @@ class Fences:
         self._api = api
         self._posted: dict[str, float] = {}
 
+    async def put_up(self, name: str) -> Callable[[], bool]:
+        """Returns a function that tells whether there is still time to write."""
+        api = self._api
+        announced = time.monotonic() - self._posted.get(name, -math.inf) < FORGET_SECONDS / 2
+        if barriers.is_server(api) and not announced:
+            await self._post(name, "near")
+            await api.pause(QUIET_LEASE_SECONDS)
+        self._posted[name] = began = time.monotonic()
+        await self._post(name, "up")
+        await api.pause(LEASE_SECONDS)
+        return lambda: time.monotonic() - began < HOLD_SECONDS / 2
+
     @contextlib.contextmanager
     def raised(self, name: str) -> Iterator[Callable[[], bool]]:
-        """Gives a function that tells whether there is still time to write."""
         api = self._api
-        announced = time.monotonic() - self._posted.get(name, -FORGET_SECONDS) < FORGET_SECONDS / 2
-        if barriers.is_server(api) and not announced:
-            self._post(name, "near")
-            time.sleep(QUIET_LEASE_SECONDS)
-        self._posted[name] = began = time.monotonic()
         try:
-            self._post(name, "up")
-            time.sleep(LEASE_SECONDS)
+            in_time = run_blocking(self.put_up(name))
             run_blocking(barriers.await_writes(api, name, api.client.get_collection(name)))
-            yield lambda: time.monotonic() - began < HOLD_SECONDS / 2
+            yield in_time
         finally:
-            self._post(name, "near")
+            if name in self._posted:
+                run_blocking(self._post(name, "near"))
 
-    def finish(self, name: str) -> None:
+    async def finish(self, name: str) -> None:
         """A mark stays, so that a slow write still learns of this merge."""
         if name in self._posted:
-            self._post(name, "over")
+            await self._post(name, "over")
             del self._posted[name]
 
-    def _post(self, name: str, state: Literal["near", "up", "over"]) -> None:
+    async def _post(self, name: str, state: Literal["near", "up", "over"]) -> None:
         mark = {"token": uuid.uuid4().hex, "state": state, "posted": int(time.time())}
-        self._api.client.update_collection(name, metadata={KEY: mark})
-        run_blocking(barriers.await_settings(self._api, name))
+        await self._api.update_collection(name, metadata={KEY: mark})
+        await barriers.await_settings(self._api, name)
+
+
+async def changing_vectors(api: Api, name: str, change: Callable[[], Awaitable[object]]) -> None:
+    """Add or delete a vector, with no optimisation running and no wrapped write under way.
+
+    Replicas change at different moments. In Qdrant 1.19.0 one that refuses a write for naming the
+    vector, while another takes it, never receives that write.
+    """
+    fences = Fences(api)
+    await barriers.await_idle(api, name)
+    try:
+        if barriers.is_server(api) and await _is_replicated(api, name):
+            await fences.put_up(name)
+            await barriers.await_idle(api, name)
+        await change()
+    finally:
+        await fences.finish(name)
+
+
+async def _is_replicated(api: Api, name: str) -> bool:
+    """Shard keys and operators add replicas that `replication_factor` does not show."""
+    layout = await api.collection_cluster_info(name)
+    replicas = [each.shard_id for each in (*layout.local_shards, *layout.remote_shards)]
+    return len(set(replicas)) < len(replicas)
