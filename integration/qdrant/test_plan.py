@@ -52,10 +52,12 @@ def test_the_native_setting_that_it_prints_meets_the_target(real_engine, filled)
     assert found() < 0.8 and found(**given) >= 0.95
 
 
-def test_a_migration_takes_longer_codes(real_engine, filled):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_migration_takes_longer_codes(real_engine, filled, in_place):
     client, name, _, known, _ = filled
-    to = real_engine.name()
-    report = migrate(client, name, scores="original", to=to, index="turbo4", queries=known)
+    to = name if in_place else real_engine.name()
+    where = {"in_place": True} if in_place else {"to": to}
+    report = migrate(client, name, scores="original", index="turbo4", queries=known, **where)
     ours = client.get_collection(to).config.params.vectors[our_names(client, to)[0]]
     assert code_bits(ours.quantization_config) == 4
     assert report.forecast.candidates < 60

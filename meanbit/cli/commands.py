@@ -49,6 +49,14 @@ KeptRecall = Annotated[float | None, _option("R", "The recall to demand; else th
 K = Annotated[int, _option("N", "Hits for each query.", "-k")]
 CodeBytes = Annotated[int | None, _option("N", "Bytes a vector for the allocated codec.")]
 SpaceFile = Annotated[Path | None, _option("FILE", "A Space that was fitted in Python.")]
+IndexType = Annotated[
+    str | None,
+    _option(
+        "TYPE",
+        "On FAISS: binary-flat, binary-ivf or binary-hnsw. "
+        "On Qdrant: binary, turbo, turbo1.5, turbo2 or turbo4.",
+    ),
+]
 Threshold = Annotated[float | None, _option("OLD", "A cut-off to translate for centred scores.")]
 MaxRate = Annotated[float | None, _option("N", "The most rows a second.")]
 Workers = Annotated[int, _option("N", "Ranges of ids to work on at once, on a Qdrant server.")]
@@ -196,7 +204,7 @@ def migrate(
     ] = None,
     code_bytes: CodeBytes = None,
     rescore: Annotated[str | None, _option("TYPE", "float32, float16, int8 or none.")] = None,
-    index: Annotated[str | None, _option("TYPE", "binary-flat, binary-ivf or binary-hnsw.")] = None,
+    index: IndexType = None,
     space: SpaceFile = None,
     threshold: Threshold = None,
     workers: Workers = 1,

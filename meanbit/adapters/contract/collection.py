@@ -93,8 +93,8 @@ class InPlace(Part, ABC):
         """Whether records are written in this Space, even if it does not serve yet."""
 
     @abstractmethod
-    def extend(self, space: Space) -> "Collection":
-        """Add this Space's vector beside any older one. If it is there, write nothing.
+    def extend(self, space: Space, index: str | None = None) -> "Collection":
+        """Add this Space's vector, in `Layout.index`, beside any older one, unless it is there.
 
         The result's `space`, `stale`, `search` and tuning are this Space's. Its `write` sets only
         our vector, removes it where `present` is false, and skips ids that are gone.

@@ -159,6 +159,11 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
     prepared = prepare(session, source, request)
     space, forecast = prepared.space, prepared.forecast
     if request.in_place and source.space == space:
+        if source.layout and request.layout.index not in (None, source.layout.index):
+            raise InputError(
+                f"{source.name} is already in this Space, so its --index cannot change in place. "
+                "Roll back first, or give a target with --to"
+            )
         return _repair(session, source)
     assert prepared.option.layout is not None
     warnings = _warnings(session, source)
@@ -230,7 +235,7 @@ def _warnings(session: Session, source: Collection) -> list[str]:
 def _create(session: Session, source: Collection, space: Space) -> Collection:
     state = session.state
     if state.in_place:
-        target = extended(source, space)
+        target = extended(source, space, state.layout.index)
     else:
         target = session.target_store.create(state.to, source.describe(), state.layout, space)
     session.update(target=target.identity)

@@ -81,7 +81,8 @@ def _bring_back_previous(session: Session) -> Changes:
     state, pace = session.state, session.pace
     if state.previous_fingerprint is None:
         return Changes()
-    view = extended(session.source(), load_space(session.notes, state.previous_fingerprint))
+    space = load_space(session.notes, state.previous_fingerprint)
+    view = extended(session.source(), space, state.previous.index if state.previous else None)
     changes = transfer.fill(view, pace)
     view.flush(index=True)
     return changes

@@ -260,9 +260,9 @@ def if_present(opener: Callable[[], Collection]) -> Collection | None:
         return None
 
 
-def extended(source: Collection, space: Space) -> Collection:
+def extended(source: Collection, space: Space, index: str | None = None) -> Collection:
     assert source.in_place is not None, "`migrate` refuses any other collection"
-    return source.in_place.extend(space)
+    return source.in_place.extend(space, index)
 
 
 @contextmanager

@@ -309,6 +309,8 @@ class InPlaceView(QdrantCollection):
         self._guard(encoded[-1])
 
     def flush(self, *, index: bool = False) -> None:
+        if index:
+            run_blocking(added_vector.regrow_graph(self.api, self.identity, self.ours))
         super().flush(index=index)
         record = self.searches.record()
         # Replies that would change, or an older Space that serves, wait for the cut-over.

@@ -1,12 +1,13 @@
 """Adding our vector to a collection, making it serve, and removing it. All safe to repeat."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 from qdrant_client import models
 
 from meanbit.adapters.qdrant.api import Api
-from meanbit.adapters.qdrant.stored import barriers, schema
+from meanbit.adapters.qdrant.stored import barriers, fence, schema
 from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.record import KEY, Record, fingerprint_in
 from meanbit.adapters.qdrant.stored.state import AddedVector
@@ -46,8 +47,8 @@ async def add_vector(api: Api, name: str, ours: AddedVector) -> None:
             ),
         )
         config = models.DenseVectorNameConfig(dense=dense)
-        await barriers.await_idle(api, name)
-        await api.create_vector_name(name, vector_name=ours.name, vector_name_config=config)
+        add = partial(api.create_vector_name, name, ours.name, config)
+        await fence.changing_vectors(api, name, add)
     if ours.name not in vectors or vectors[ours.name].on_disk is None:
         # Creation takes neither quantization nor placement.
         rest = models.VectorParamsDiff(
@@ -89,8 +90,7 @@ async def drop_other_vectors(api: Api, name: str, keep: list[str]) -> None:
     if leaving and not keep:
         await restore_graph(api, name)
     for each in leaving:
-        await barriers.await_idle(api, name)
-        await api.delete_vector_name(name, vector_name=each)
+        await fence.changing_vectors(api, name, partial(api.delete_vector_name, name, each))
 
 
 async def drop_graph(api: Api, name: str, user_vector: str) -> None:
