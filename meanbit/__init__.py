@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from meanbit.core.arrays.merging import merge_hits
 from meanbit.core.arrays.moments import RunningMean
 from meanbit.core.errors import CheckFailed, InputError, MeanbitError, SpaceError
 from meanbit.core.space.blocks import Block
@@ -42,6 +43,7 @@ __all__ = [
     "forecast",
     "load",
     "measure_drift",
+    "merge_hits",
     "translate_threshold",
     "unrelated_threshold",
 ]

@@ -91,11 +91,13 @@ def forged(kind, content, random):
     """One wrong setting, shape or value, under a valid checksum."""
     settings, arrays = storage.unpack(kind, 2, content)
     arrays = {name: array.copy() for name, array in arrays.items()}
-    name = random.choice(sorted(set(arrays) - {"space", "attachment"}))
+    name = random.choice(
+        sorted(name for name in arrays.keys() - {"space", "attachment"} if arrays[name].size)
+    )
     array, how = arrays[name], random.integers(6)
     if how == 0:
         values = [None, -1, 0, 10**12, 1e400, "x", [], {}, [{}], {"dim": 3}, "allocated", "dot"]
-        inner = [value for value in settings.values() if isinstance(value, dict)]
+        inner = [value for value in settings.values() if isinstance(value, dict) and value]
         target = [settings, *inner][random.integers(len(inner) + 1)]
         target[random.choice(sorted(target))] = values[random.integers(len(values))]
     elif how == 1:
@@ -140,10 +142,11 @@ def test_a_forged_space_is_refused_or_harmless(cone, codec):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_forged_index_is_refused_or_harmless(cone, tmp_path):
     rows, random, refused = cone(9000, 8), np.random.default_rng(0), 0
-    index = meanbit.Index(meanbit.fit(rows[:100], scores="original"))
+    index = meanbit.Index(meanbit.fit(rows[:100], scores="original"), copies=2)
     index.add(rows, np.arange(9000)[::-1])
     index.add(-rows[:2])
     index.tune(0.8, rows[:60])
+    index.upsert(rows[:3], range(3))
     index.save(tmp_path)
     content = (tmp_path / MANIFEST).read_bytes()
     for _ in range(200):
@@ -195,7 +198,7 @@ def test_a_save_that_fails_at_any_step_leaves_the_old_index_or_the_new(
 
 def test_a_save_never_undoes_one_that_it_has_not_seen(cone, saved, tmp_path):
     first, folder = saved
-    second, (file,) = meanbit.Index.load(folder), folder.glob("vectors-*")
+    second = meanbit.Index.load(folder)
     (folder / "notes.txt").write_text("mine")
     (tmp_path / "link").symlink_to(folder)
     ids = first.add(cone(10, 24, 1))
@@ -205,7 +208,7 @@ def test_a_save_never_undoes_one_that_it_has_not_seen(cone, saved, tmp_path):
     with pytest.raises(meanbit.InputError, match="changed since"):
         second.save(tmp_path / "link")
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
-    assert file.exists() and (folder / "notes.txt").exists()
+    assert (folder / "notes.txt").exists()
     np.testing.assert_array_equal(meanbit.Index.load(folder).reconstruct(ids), cone(10, 24, 1))
     second.save(tmp_path / "other")
 

@@ -25,7 +25,7 @@ from meanbit.core.index.forks import now_and_after_forks
 from meanbit.core.index.id_map import MAX_ROWS
 from meanbit.core.index.rows import Rows, Tuning
 from meanbit.core.index.saves import Saves
-from meanbit.core.index.tuner import State, kept_in_tune, tuned
+from meanbit.core.index.tuner import State, guarded, tidied, tuned
 from meanbit.core.index.vector_file import Rescore
 from meanbit.core.recall.effort import Effort, check_recall
 from meanbit.core.recall.query_set import tuning_queries
@@ -39,7 +39,7 @@ class BaseIndex(ABC, Generic[State]):
     def __init__(self, state: State) -> None:
         self.space, self._state, self.attachment = state.space, state, b""
         self.saves, self.edits = Saves(), 0
-        now_and_after_forks(self, BaseIndex._make_lock)
+        now_and_after_forks(self, type(self)._make_lock)
 
     @abstractmethod
     def _encode(self, rows: Floats) -> Any: ...
@@ -51,6 +51,10 @@ class BaseIndex(ABC, Generic[State]):
 
     def _current(self) -> State:
         return self._state
+
+    def _replace(self, state: State) -> None:
+        """For a change that is more than a write. Hold the lock."""
+        self._state = state
 
     def _make_lock(self) -> None:
         self._writing = threading.Lock()
@@ -161,7 +165,7 @@ class BaseIndex(ABC, Generic[State]):
     def keep_in_tune(self, written: int) -> None:
         """Raise or repeat the tuning, if the last `written` rows call for it."""
         with self._writing:
-            self._state = kept_in_tune(self._state, written)
+            self._state = guarded(self._tidied(self._state, written), written)
 
     def release(self) -> None:
         """Hand the mapped vectors' pages back to the system's cache, after a pass over them."""
@@ -186,7 +190,7 @@ class BaseIndex(ABC, Generic[State]):
         with self._writing:
             if not len(self):
                 raise InputError("the index is empty. Add vectors before tuning")
-            self._state = tuned(self._state, asked, recall, k)
+            self._replace(tuned(self._state, asked, recall, k))
             self.saves.note_tuning()
             assert self._state.tuning is not None
             return self._state.tuning
@@ -218,7 +222,10 @@ class BaseIndex(ABC, Generic[State]):
 
     def _publish(self, state: State, written: int) -> None:
         self.edits += 1
-        self._state = kept_in_tune(state.compacted() if state.wasteful else state, written)
+        self._state = guarded(self._tidied(state, written), written)
+
+    def _tidied(self, state: State, written: int) -> State:
+        return tidied(state)
 
 
 def _slots(state: Rows, ids: ArrayLike) -> Ids:

@@ -1,14 +1,16 @@
-"""An index on disk: a manifest that is replaced atomically, and the vector file that it names."""
+"""An index on disk: a manifest that is replaced atomically, and the files that it names."""
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from meanbit.core import storage
-from meanbit.core.checks import Ids, check_count
+from meanbit.core.checks import Ids, as_ids
 from meanbit.core.errors import SpaceError
+from meanbit.core.index import segments
 from meanbit.core.index.saves import SavePlace
 from meanbit.core.index.vector_file import VectorFile
 from meanbit.core.space.space import Space
@@ -16,8 +18,8 @@ from meanbit.core.storage import Arrays, StrPath, take
 
 MANIFEST = "index.meanbit"
 
-_VECTORS = re.compile(r"vectors-[0-9a-f]{32}\.bin")
-_DRAFT = re.compile(rf"\.({MANIFEST}|{_VECTORS.pattern})\.[0-9a-f]{{32}}\.tmp")
+_DRAFT = re.compile(rf"\.({MANIFEST}|{segments.NAME.pattern})\.[0-9a-f]{{32}}\.tmp")
+_Files = list[tuple[str, Annotated[int, msgspec.Meta(ge=0, le=2**40)]]]
 
 
 class Saved(NamedTuple):
@@ -37,19 +39,22 @@ def save_folder(
 ) -> VectorFile | None:
     """Save all or nothing, keeping only the vectors in `slots` if given.
 
-    Call it within `Saves.save`. Returns the vectors, mapped from their new file.
+    Call it within `Saves.save`. Returns the vectors, mapped from the folder.
     """
     path, vectors, about = Path(folder), saved.vectors, None
     if vectors is not None:
-        file, count = vectors.save(path, slots), len(vectors if slots is None else slots)
-        vectors = VectorFile.open(saved.space, vectors.kind, file, count)
-        about = {"file": file.name, "kind": vectors.kind, "count": count}
+        vectors = vectors.save(path, saved.arrays["dead"], slots)
+        about = {"files": vectors.files, "kind": vectors.kind}
     arrays = {**saved.arrays, "space": np.frombuffer(saved.space.to_bytes(), np.uint8)}
-    content = storage.pack(kind, version, {**saved.settings, "vectors": about}, arrays)
-    storage.write_atomically(path / MANIFEST, content)
+    large = [name for name, array in arrays.items() if array.nbytes > segments.PART_BYTES]
+    parts = {name: segments.write_parts(path, arrays.pop(name)) for name in large}
+    settings = {**saved.settings, "vectors": about, "parts": parts}
+    storage.write_atomically(path / MANIFEST, storage.pack(kind, version, settings, arrays))
+    kept = {name for each in parts.values() for name in each["files"]}
+    kept.update(name for name, _ in (vectors.files if vectors is not None else ()))
     for old in path.iterdir():
-        ours = _VECTORS.fullmatch(old.name) or _DRAFT.fullmatch(old.name)
-        if ours and old.name != (about and about["file"]):
+        ours = segments.NAME.fullmatch(old.name) or _DRAFT.fullmatch(old.name)
+        if ours and old.name not in kept:
             old.unlink()
     return vectors
 
@@ -60,21 +65,26 @@ def load_folder(folder: StrPath, kind: str, version: int) -> Saved:
     manifest = path / MANIFEST
     if not manifest.is_file():
         raise SpaceError(f"there is no saved index in {folder}. Check the path")
-    missing = None
     while True:
-        settings, arrays = storage.unpack(kind, version, manifest.read_bytes())
-        with storage.parsing(kind):
-            space = Space.from_bytes(take(arrays, "space", np.uint8, None).tobytes())
-            if (about := settings.pop("vectors")) is None:
-                return Saved(space, settings, arrays, None)
-            if not _VECTORS.fullmatch(about["file"]):
-                raise ValueError("the vector file's name is not one of ours")
-            file, count = path / about["file"], check_count("count", about["count"], 0, 2**62)
-            try:
-                vectors = VectorFile.open(space, about["kind"], file, count)
-                return Saved(space, settings, arrays, vectors)
-            except FileNotFoundError as error:
-                # A save has just replaced it, unless the manifest still names it.
-                if missing == file:
-                    raise storage.damaged(kind, f"{file.name} is missing") from error
-                missing = file
+        content = manifest.read_bytes()
+        try:
+            with storage.parsing(kind):
+                return _opened(path, *storage.unpack(kind, version, content))
+        except FileNotFoundError as error:
+            if manifest.read_bytes() == content:  # Else a save has just replaced the file.
+                raise storage.damaged(kind, f"{Path(error.filename).name} is missing") from error
+
+
+def _opened(folder: Path, settings: dict[str, Any], held: Arrays) -> Saved:
+    parts = dict(settings.pop("parts", {})).items()
+    arrays = {"dead": np.zeros(0, np.int64), **held}
+    arrays |= {name: segments.read_parts(folder, about) for name, about in parts}
+    space = Space.from_bytes(take(arrays, "space", np.uint8, None).tobytes())
+    blank = arrays["dead"] = as_ids(take(arrays, "dead", np.int64, None), unique=True)
+    if (about := settings.pop("vectors")) is None:
+        return Saved(space, settings, arrays, None)
+    if "file" in about:  # Version 1 has one file, and leaves removed rows in it.
+        about["files"], blank = [(about["file"], about["count"])], blank[:0]
+    files = msgspec.convert(about["files"], _Files)
+    vectors = VectorFile.open(space, about["kind"], folder, files, blank)
+    return Saved(space, settings, arrays, vectors)

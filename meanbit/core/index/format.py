@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Annotated
 
+import msgspec
 import numpy as np
 
 from meanbit.core import storage
 from meanbit.core.arrays.matrix import ByteMatrix, aligned
-from meanbit.core.checks import Ids, as_ids, check_count
+from meanbit.core.checks import Ids, check_count
 from meanbit.core.index.folder import load_folder, save_folder
 from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.partitions import Partitions
@@ -15,7 +17,9 @@ from meanbit.core.index.snapshot import Snapshot
 from meanbit.core.storage import Arrays, StrPath, take
 
 KIND = "Index"
-VERSION = 1
+VERSION = 2
+# Past this share of removed rows, a save closes the gaps, which rewrites every file.
+_MOST_DEAD = 1 / 32
 
 
 def save(
@@ -25,62 +29,77 @@ def save(
     saved_ids: Callable[[Ids], Ids] | None = None,
 ) -> Snapshot:
     """Returns the same rows, with their vectors mapped from the folder."""
-    whole = snapshot.id_map.live == snapshot.id_map.count
-    state = snapshot.settled() if whole else snapshot.renumbered()
+    gapped = snapshot.id_map.live < (1 - _MOST_DEAD) * snapshot.id_map.count
+    state = snapshot.renumbered() if gapped else snapshot
+    state = state.settled() if state.unsettled else state
     partitions, id_map = state.partitions, state.id_map
     if saved_ids is not None:
         id_map = IdMap.of(saved_ids(id_map.ids_of(np.arange(id_map.count))), 0)
     arrays = {
-        "blocks": partitions.blocks[: (partitions.count + 63) >> 6],
+        "blocks": partitions.blanked(state.id_map.alive()),
         "slots": partitions.slots[: partitions.count],
         "starts": partitions.starts,
-        "first_parts": partitions.first_parts,
         **(partitions.centres.arrays("centres") if partitions.centres else {}),
         "ids": None if id_map.ids is None else id_map.ids[: id_map.count],
     }
-    saved = state.saved({"next_id": id_map.next_id}, arrays, attachment)
-    kept = None if whole else snapshot.id_map.live_slots()
+    settings = _Settings(id_map.next_id, id_map.count, state.copies, partitions.router is not None)
+    saved = state.saved(msgspec.to_builtins(settings), arrays, attachment)
+    kept = snapshot.id_map.live_slots() if gapped else None
     return replace(state, vectors=save_folder(folder, KIND, VERSION, saved, kept))
 
 
+class _Settings(msgspec.Struct):
+    next_id: int
+    slots: int | None = None  # In version 1, each slot has one code.
+    copies: Annotated[int, msgspec.Meta(ge=1, le=2)] = 1
+    router: bool = False
+
+
 def load(folder: StrPath) -> tuple[Snapshot, bytes]:
-    space, settings, arrays, vectors = saved = load_folder(folder, KIND, VERSION)
+    space, stored, arrays, vectors = saved = load_folder(folder, KIND, VERSION)
     with storage.parsing(KIND):
-        empty = Snapshot.empty(space, None)
-        partitions = _partitions(empty.partitions, arrays)
-        if partitions.centres and vectors is None:
+        settings = msgspec.convert(stored, _Settings)
+        empty = Snapshot.empty(space, None, settings.copies)
+        partitions = _partitions(empty.partitions, arrays, settings.copies)
+        if (partitions.centres or settings.copies > 1) and vectors is None:
             raise ValueError("it has partitions but no vectors")
-        count = partitions.count
+        if settings.router and partitions.centres:
+            partitions = partitions.with_router(space.need_coder())
+        count = partitions.count if settings.slots is None else settings.slots
+        check_count("slots", count, 0, partitions.count + len(arrays["dead"]))
         ids = take(arrays, "ids", np.int64, count) if "ids" in arrays else np.arange(count)
-        next_id = check_count("next_id", settings["next_id"], 0, 2**63)
-        id_map = IdMap.of(as_ids(ids, unique=True), next_id)
-        return replace(empty, partitions=partitions).restored(saved, id_map)
+        next_id = check_count("next_id", settings.next_id, 0, 2**63)
+        state, attachment = replace(empty, partitions=partitions).restored(saved, ids, next_id)
+        _check_slots(partitions, state.id_map)
+        return state, attachment
 
 
-def _partitions(empty: Partitions, arrays: Arrays) -> Partitions:
+def _partitions(empty: Partitions, arrays: Arrays, copies: int) -> Partitions:
     slots = take(arrays, "slots", np.uint32, None)
-    seen = np.zeros(len(slots), np.bool_)
-    seen[slots] = True
-    if not seen.all():
-        raise ValueError("a slot is used twice")
     stored = take(arrays, "blocks", np.uint8, (len(slots) + 63) >> 6, empty.blocks.shape[1], 64)
     blocks = aligned(stored.shape, np.uint8)
     blocks[:] = stored
-    centres, first_parts = None, None
+    centres = None
     if "centres" in arrays:
         centres = ByteMatrix.read(arrays, "centres", empty.cells.dim)
-        first_parts = _steps(arrays, "first_parts", empty.cells.count, centres.count, 1)
         check_count("the number of partitions", centres.count, 1, 65_534)
-    starts = _steps(arrays, "starts", (centres or empty.cells).count, len(slots), 0)
-    return Partitions(
-        empty.cells, empty.euclid, blocks, slots, len(slots), starts, centres, first_parts
-    )
+    starts = _starts(arrays, (centres or empty.cells).count, len(slots))
+    held = copies if centres else 1
+    return Partitions(empty.cells, empty.euclid, blocks, slots, len(slots), starts, centres, held)
 
 
-def _steps(arrays: Arrays, name: str, count: int, end: int, least: int) -> np.ndarray:
-    """`count` steps from 0 to `end`, each of at least `least`."""
-    steps = take(arrays, name, np.int64, count + 1)
-    inside = steps.min() == steps[0] == 0 and steps.max() == steps[-1] == end
-    if not inside or np.diff(steps).min() < least:
-        raise ValueError(f"{name} is out of order")
-    return steps
+def _check_slots(partitions: Partitions, id_map: IdMap) -> None:
+    if partitions.count and partitions.slots.max() >= id_map.count:
+        raise ValueError("a code's slot does not exist")
+    codes = np.zeros(id_map.count, np.int32)
+    np.add.at(codes, partitions.slots[: partitions.starts[-1]], np.int32(1))
+    np.add.at(codes, partitions.slots[partitions.starts[-1] :], np.int32(partitions.copies))
+    if (codes[id_map.alive()] != partitions.copies).any():
+        raise ValueError("a slot has too many codes, or too few")
+
+
+def _starts(arrays: Arrays, count: int, end: int) -> Ids:
+    starts: Ids = take(arrays, "starts", np.int64, count + 1)
+    if not starts.min() == starts[0] == 0 or starts.max() > end or np.diff(starts).min() < 0:
+        raise ValueError("starts is out of order")
+    return starts

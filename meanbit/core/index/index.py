@@ -1,5 +1,6 @@
 """The index that scans codes with our own kernels."""
 
+import math
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -11,17 +12,20 @@ from numpy.typing import ArrayLike
 
 from meanbit.core.arrays.matrix import aligned
 from meanbit.core.arrays.parallel import cores, in_parallel
+from meanbit.core.arrays.ranges import Hits
 from meanbit.core.checks import Codes, Floats, Ids, check_count
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.index import format
 from meanbit.core.index.base import BaseIndex
 from meanbit.core.index.filters import Allowed, Filter, allowed_by
 from meanbit.core.index.folder import folder_place
-from meanbit.core.index.id_map import MAX_ROWS
-from meanbit.core.index.pickling import reduced
+from meanbit.core.index.id_map import MAX_ROWS, are_set
+from meanbit.core.index.pickling import reduced, reopened
 from meanbit.core.index.rows import Tuning
 from meanbit.core.index.snapshot import Snapshot
-from meanbit.core.index.vector_file import Rescore
+from meanbit.core.index.tuner import is_outgrown, tidied
+from meanbit.core.index.upkeep import LARGE_VALUES, Upkeep
+from meanbit.core.index.vector_file import Rescore, no_hits
 from meanbit.core.kernels.shortlisting import CACHED_BYTES, MOST_TOGETHER
 from meanbit.core.recall.effort import Effort
 from meanbit.core.space.space import Space
@@ -29,6 +33,9 @@ from meanbit.core.storage import StrPath
 
 _QUERIES_A_TASK = 64
 _FEW = 256  # Rows that are as quickly scored exactly.
+# A filter that allows this share of the rows is first tried on a deeper search without it, if that
+# reads at most this share of the partitions.
+_BROAD, _NARROW_SEARCH, _DEPTH = 0.2, 0.2, 2.0
 _QUERIES_TO_NARROW = 24  # Copying a filter's codes costs about as much as this many full scans.
 
 
@@ -37,17 +44,29 @@ class Index(BaseIndex[Snapshot]):
 
     With `rescore=None` it keeps codes alone, and scores are estimates. Ids are whole numbers from
     0 up. Any thread may call any method, and a search sees each write whole or not at all.
+
+    With `copies=2`, `tune` puts each code in two partitions. That takes twice the RAM, and a
+    search reads far fewer rows. `threads` defaults to every core.
     """
 
     def __init__(
-        self, space: Space, rescore: Rescore | None = "float32", threads: int | None = None
+        self,
+        space: Space,
+        rescore: Rescore | None = "float32",
+        threads: int | None = None,
+        *,
+        copies: int = 1,
     ) -> None:
         if not isinstance(space, Space):
             raise InputError(
                 "an Index needs a Space. Make one with meanbit.fit(sample, scores=...)"
             )
         self.threads = None if threads is None else check_count("threads", threads, 1, 1024)
-        super().__init__(Snapshot.empty(space, rescore))
+        if check_count("copies", copies, 1, 2) > 1 and rescore is None:
+            raise InputError("copies=2 needs vectors to place the copies. Give a `rescore` type")
+        super().__init__(Snapshot.empty(space, rescore, int(copies)))
+        self._is_searched = False
+        self._folder: Path | None = None
 
     def __repr__(self) -> str:
         return f"Index({len(self):,} vectors, rescore={self.rescore!r}, space={self.space!r})"
@@ -68,7 +87,16 @@ class Index(BaseIndex[Snapshot]):
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """An index that is just as it was saved goes by its path, so workers share its files."""
+        if self._folder is not None:
+            place = folder_place(self._folder)
+            if self.saves.is_saved_as(place, (self.edits, hash(self.attachment))):
+                return reopened, (type(self).load, place, place.version(), self.threads)
         return *reduced(self, Index.save, type(self).load), {"threads": self.threads}
+
+    @property
+    def copies(self) -> int:
+        return self._state.copies
 
     @property
     def nbytes(self) -> int:
@@ -97,7 +125,7 @@ class Index(BaseIndex[Snapshot]):
             id_map = self._state.id_map
             state = replace(self._state, id_map=id_map.without(id_map.present(removed)))
             state = state.appended(vectors, codes, ids) if len(ids) else state
-            self._state = state.compacted() if state.wasteful else state
+            self._state = state
             self.edits += 1
 
     def shortlist(
@@ -133,14 +161,17 @@ class Index(BaseIndex[Snapshot]):
             lambda: (self.edits, hash(kept)),
             lambda: self.take_tuning(Index.load(place.path)),
         )
+        self._folder = place.path
 
     def write_folder(
         self, folder: Path, attachment: bytes, saved_ids: Callable[[Ids], Ids] | None = None
     ) -> None:
         """The part of `save` that runs within `Saves.save`."""
         with self._writing:
-            self._state = format.save(self._state, folder, attachment, saved_ids)
-            self.attachment = attachment
+            saved = format.save(self._state, folder, attachment, saved_ids)
+            if saved.id_map.count != self._state.id_map.count:
+                self._upkeep.abandon()
+            self._state, self.attachment = saved, attachment
 
     def take_tuning(self, other: Self) -> None:
         """A tuning holds only for the partitions that it was made on, so it is measured again."""
@@ -155,7 +186,7 @@ class Index(BaseIndex[Snapshot]):
         version = place.version()
         state, attachment = format.load(place.path)
         index = cls(state.space, None, threads)
-        index._state, index.attachment = state, attachment
+        index._state, index.attachment, index._folder = state, attachment, place.path
         index.saves.note(place, version, (0, hash(attachment)))
         return index
 
@@ -176,7 +207,8 @@ class Index(BaseIndex[Snapshot]):
                     f"this index has rows that it has not read from {folder} or saved there, and "
                     "reloading would lose them. Save it, or open the folder with Index.load"
                 )
-            self._state, self.attachment = saved._state, saved.attachment
+            self._replace(saved._state)
+            self.attachment, self._folder = saved.attachment, place.path
             self.edits += 1
             self.saves.adopt(place, saved.saves, (self.edits, hash(self.attachment)))
         return True
@@ -189,11 +221,22 @@ class Index(BaseIndex[Snapshot]):
         if vectors is not None and among <= max(effort.candidates, _FEW, id_map.live >> 7):
             slots = id_map.live_slots() if allowed is None else allowed.slots
             return state.exactly(queries, k, slots)
-        skip = id_map.dead
-        if allowed is not None:
+        if allowed is None:
+            return self._scan(state, queries, k, effort, id_map.dead)
+        scores, slots = no_hits(len(queries), k)
+        depth = math.ceil(_DEPTH * k * id_map.live / max(among, 1))
+        if among >= _BROAD * id_map.live and (deep := state.effort(depth)).share < _NARROW_SEARCH:
+            # Most queries find enough allowed rows among their nearest.
+            near = self._scan(state, queries, depth, deep, id_map.dead)
+            scores, slots = _first_allowed(*near, allowed.skip, k)
+        if (short := slots[:, -1] < 0).any():
             # The allowed rows may lie in any partition, and far from the query.
             effort = effort._replace(candidates=2 * effort.candidates, share=1.0)
-            state, skip = _narrowed(state, allowed, len(queries)), allowed.skip
+            state = _narrowed(state, allowed, int(short.sum()))
+            scores[short], slots[short] = self._scan(state, queries[short], k, effort, allowed.skip)
+        return scores, slots
+
+    def _scan(self, state: Snapshot, queries: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
         if len(queries) <= _QUERIES_A_TASK:
             return state.search(queries, k, effort, skip)
         size = _QUERIES_A_TASK
@@ -215,6 +258,7 @@ class Index(BaseIndex[Snapshot]):
 
     def _current(self) -> Snapshot:
         """Rows are sorted in when a search needs it, so a bulk load pays for that only once."""
+        self._is_searched = True
         if self._state.unsettled and self._writing.acquire(blocking=False):
             try:
                 self._state = self._state.settled()
@@ -222,11 +266,38 @@ class Index(BaseIndex[Snapshot]):
                 self._writing.release()
         return self._state
 
+    def _make_lock(self) -> None:
+        super()._make_lock()
+        self._upkeep = Upkeep(self)
+
+    def _replace(self, state: Snapshot) -> None:
+        self._upkeep.abandon()
+        super()._replace(state)
+
+    def _tidied(self, state: Snapshot, written: int) -> Snapshot:
+        """A small write to a large index does not wait for a pass over its vectors."""
+        if state.wasteful or is_outgrown(state):
+            live = state.id_map.live
+            if live * self.space.dim < LARGE_VALUES or 8 * written > live:
+                self._upkeep.abandon()
+                return tidied(state)
+            self._upkeep.begin()
+        if self._is_searched and state.unsettled:
+            self._is_searched = False
+            return state.settled()  # So that no search has to.
+        return state
+
+
+def _first_allowed(scores: Floats, slots: Ids, skip: Codes, k: int) -> Hits:
+    barred = (slots < 0) | are_set(skip, slots.ravel()).reshape(slots.shape)
+    rows, first = np.arange(len(slots))[:, None], np.argsort(barred, 1, kind="stable")[:, :k]
+    return scores[rows, first], np.where(barred[rows, first], -1, slots[rows, first])
+
 
 def _narrowed(state: Snapshot, allowed: Allowed, queries: int) -> Snapshot:
     allowed.queries_served += queries
     worth_it = allowed.queries_served >= _QUERIES_TO_NARROW
-    if allowed.narrowed is None and worth_it and len(allowed.slots) < 0.6 * state.id_map.live:
+    if allowed.narrowed is None and worth_it and len(allowed.slots) < 0.6 * state.partitions.count:
         partitions = state.partitions.only(state.id_map.clear_in(allowed.skip))
         allowed.narrowed = replace(state, partitions=partitions)
     return allowed.narrowed or state

@@ -1,6 +1,5 @@
 """Codes in blocks of 64 rows, sorted by partition, with a tail of rows added since."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -8,26 +7,23 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from meanbit.core.arrays.matrix import ByteMatrix, aligned, kmeans, tour
-from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Codes, Floats, Ids, chunks
+from meanbit.core.arrays.matrix import ByteMatrix, aligned
+from meanbit.core.checks import Codes, Ids, chunks
+from meanbit.core.codecs.base import Codec
 from meanbit.core.codecs.side_bytes import SIDE_BYTES, cells_of
+from meanbit.core.index.centres import Parts, PointsOf, learnt, placed
 from meanbit.core.index.id_map import with_room
 from meanbit.core.kernels.bookkeeping import move_rows
 from meanbit.core.kernels.scan import Blocked
 
-PointsOf = Callable[[Ids], Floats]  # From slots.
-
 _FEWEST_TO_SPLIT = 8192
+_MOST_PARTITIONS = 16_000  # Each row is compared with every centre.
 _NO_CENTRES = ByteMatrix.of(np.zeros((0, 1), np.float32))
 
 
 @dataclass(frozen=True, eq=False)
 class Partitions:
-    """The partitions are the codec's cells until those grow too large; then each is split.
-
-    No partition spans two cells, so the rows of a block nearly always share their cell.
-    """
+    """The partitions are the codec's cells until those grow too large; then each has a centre."""
 
     cells: ByteMatrix
     euclid: bool
@@ -36,7 +32,9 @@ class Partitions:
     count: int
     starts: Ids  # Of each partition, then of the tail.
     centres: ByteMatrix | None = None
-    first_parts: Ids | None = None  # Cell c has partitions first_parts[c] to first_parts[c + 1].
+    copies: int = 1  # Of each row before the tail.
+    router: "Partitions | None" = None
+    """The centres as codes, which a query scans far sooner than it multiplies them."""
 
     @classmethod
     def empty(cls, cells: ByteMatrix, euclid: bool, row_bytes: int) -> Self:
@@ -48,102 +46,119 @@ class Partitions:
         return self.count - int(self.starts[-1])
 
     @property
+    def distinct(self) -> int:
+        return int(self.starts[-1]) // self.copies + self.tail
+
+    @property
     def nbytes(self) -> int:
         centres = self.centres.tiles.nbytes + self.centres.scales.nbytes if self.centres else 0
-        return self.blocks.nbytes + self.slots.nbytes + self.starts.nbytes + centres
+        router = self.router.nbytes if self.router else 0
+        return self.blocks.nbytes + self.slots.nbytes + self.starts.nbytes + centres + router
 
     @cached_property
     def rows(self) -> Blocked:
-        routers, own = self.centres or self.cells, self.centres or _NO_CENTRES
-        filled = np.flatnonzero(self.starts[1:] > self.starts[:-1])
-        bias = np.full(len(routers.scales), -np.inf, np.float32)
-        bias[filled] = -routers.half_squares[filled] if self.euclid else 0
-        return Blocked(
-            self.blocks, self.slots, self.count, self.starts, own.tiles, own.scales, bias
-        )
+        routers = self.centres or self.cells
+        own = self.centres if self.centres and not self.router else _NO_CENTRES
+        bias = np.full(0 if self.router else len(routers.scales), -np.inf, np.float32)
+        if not self.router:
+            filled = np.flatnonzero(self.starts[1:] > self.starts[:-1])
+            bias[filled] = -routers.half_squares[filled] if self.euclid else 0
+        arrays = self.blocks, self.slots, self.count, self.starts, own.tiles, own.scales, bias
+        return Blocked(*arrays, self.copies)
+
+    @cached_property
+    def router_rows(self) -> Blocked:
+        """With no rows, if there is no router."""
+        return self.router.rows if self.router else self.rows._replace(size=0)
 
     def read(self, positions: Ids) -> Codes:
         return self.blocks[positions >> 6, :, positions & 63]
 
-    def appended(self, rows: Codes, first_slot: int) -> Self:
+    def appended(self, rows: Codes, new_slots: Ids) -> Self:
         count = self.count + len(rows)
         blocks = with_room(self.blocks, (self.count + 63) >> 6, (count + 63) >> 6)
         slots = with_room(self.slots, self.count, count)
         positions = np.arange(self.count, count)
         blocks[positions >> 6, :, positions & 63] = rows
-        slots[self.count : count] = np.arange(first_slot, first_slot + len(rows))
+        slots[self.count : count] = new_slots
         return replace(self, blocks=blocks, slots=slots, count=count)
 
     def settled(self, alive: NDArray[np.bool_], points_of: PointsOf) -> Self:
         """The tail sorted in, and dead slots left out."""
-        parts = np.empty(self.count, np.uint16)
-        sizes = np.diff(self.starts)
-        parts[: self.starts[-1]] = np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes)
-        if self.centres is None or self.first_parts is None:
-            parts[self.starts[-1] :] = self._cells(int(self.starts[-1]))
-        else:
-            centres = self.centres.rows()
-            for cell, positions in self._by_cell(int(self.starts[-1])):
-                first, last = self.first_parts[cell : cell + 2]
-                if len(positions):
-                    parts[positions] = first + self._nearest(
-                        centres[first:last], positions, points_of
-                    )
-        return self._sorted(parts, len(sizes), alive)
+        sizes, positions = np.diff(self.starts), self._holding(alive)
+        old, new = np.split(positions, [np.searchsorted(positions, self.starts[-1])])
+        parts = np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes)[old]
+        return self._with_placed(old, parts, new, points_of)
 
-    def split(self, alive: NDArray[np.bool_], points_of: PointsOf) -> Self:
-        """With partitions of the size that suits the number of rows, if that would double them."""
+    def split(
+        self, alive: NDArray[np.bool_], points_of: PointsOf, coder: Codec, copies: int
+    ) -> Self:
+        """With partitions of the size that suits the number of rows, if that is a real change."""
+        count, routed = int(alive.sum()), coder.scan_form().exact
         # Smaller partitions read fewer rows, but each costs the query a product with its centre.
-        size = max(96.0, self.count**0.5 / 4)
-        if self.count < max(_FEWEST_TO_SPLIT, 2 * size * (len(self.starts) - 1)):
+        size = max(64.0, count / _MOST_PARTITIONS) if routed else max(96.0, count**0.5 / 4)
+        outgrown = count > 1.7 * size * (len(self.starts) - 1)
+        outdated = copies != self.copies or (routed and self.centres and not self.router)
+        if count < _FEWEST_TO_SPLIT or not (outgrown or outdated):
             return self
-        parts = np.empty(self.count, np.uint16)
-        centres, first_parts = list(self.cells.rows()[:, None]), [0]
-        for cell, positions in self._by_cell(0):
-            if len(positions):
-                wanted = max(1, round(len(positions) / size))
-                some = positions[sample_rows(len(positions), max(1024, 40 * wanted))]
-                found, members = kmeans(points_of(self.slots[some].astype(np.int64)), wanted)
-                centres[cell] = found[members > 0][tour(found[members > 0])]
-                parts[positions] = first_parts[-1] + self._nearest(
-                    centres[cell], positions, points_of
-                )
-            first_parts.append(first_parts[-1] + len(centres[cell]))
-        matrix = ByteMatrix.of(np.concatenate(centres))
-        partitions = self._sorted(parts, matrix.count, alive)
-        return replace(partitions, centres=matrix, first_parts=np.array(first_parts))
+        positions = self._once_each(self._holding(alive))
+        cells, slots = self._cells(positions), self.slots[positions].astype(np.int64)
+        stops = np.bincount(cells).cumsum()[:-1]
+        centres = learnt(np.split(slots[np.argsort(cells, kind="stable")], stops), size, points_of)
+        divided = replace(self, centres=centres, copies=copies, router=None)
+        divided = divided._with_placed(positions[:0], cells[:0], positions, points_of)
+        return divided.with_router(coder) if routed else divided
+
+    def with_router(self, coder: Codec) -> Self:
+        assert self.centres is not None
+        points, router = self.centres.rows(), self.empty(self.cells, self.euclid, self._row_bytes)
+        codes = np.concatenate([coder.encode(points[p]) for p in chunks(len(points), 4096)])
+        numbers = np.arange(len(points))
+        router = router.appended(coder.scan_rows(codes), numbers)
+        return replace(self, router=router.settled(numbers >= 0, points.__getitem__))
 
     def only(self, kept: NDArray[np.bool_]) -> Self:
-        """A copy of the rows whose slots are kept, each in the partition that it was in."""
-        order = np.flatnonzero(kept[self.slots[: self.count]])
-        return self._moved(order, np.searchsorted(order, self.starts))
+        """One copy of the rows whose slots are kept, each in a partition that it was in."""
+        order = np.sort(self._once_each(self._holding(kept)))
+        return replace(self._moved(order, np.searchsorted(order, self.starts)), copies=1)
 
-    def _cells(self, start: int) -> NDArray[np.uint16]:
-        """The cell of each row from position `start` on."""
-        cells = np.empty(self.count - start, np.uint16)
+    def blanked(self, alive: NDArray[np.bool_]) -> Codes:
+        """The blocks in use, without the codes of dead slots."""
+        blocks = self.blocks[: (self.count + 63) >> 6]
+        if len(dead := self._holding(~alive)):
+            blocks = blocks.copy()
+            blocks[dead >> 6, :-SIDE_BYTES, dead & 63] = 0
+        return blocks
+
+    @property
+    def _row_bytes(self) -> int:
+        return int(self.blocks.shape[1])
+
+    def _holding(self, wanted: NDArray[np.bool_]) -> Ids:
+        return np.flatnonzero(wanted[self.slots[: self.count]])
+
+    def _once_each(self, positions: Ids) -> Ids:
+        """In the order of their slots."""
+        return positions[np.unique(self.slots[positions], return_index=True)[1]]
+
+    def _cells(self, positions: Ids) -> Parts:
+        cells = np.empty(len(positions), np.uint16)
         for part in chunks(len(cells), 32):
-            positions = np.arange(start + part.start, start + part.stop)
-            side = self.blocks[positions >> 6, -SIDE_BYTES:, positions & 63]
+            side = self.blocks[positions[part] >> 6, -SIDE_BYTES:, positions[part] & 63]
             cells[part] = np.minimum(cells_of(side), self.cells.count - 1)
         return cells
 
-    def _by_cell(self, start: int) -> Iterator[tuple[int, Ids]]:
-        cells = self._cells(start)
-        stops = np.bincount(cells, minlength=self.cells.count).cumsum()
-        return enumerate(np.split(start + np.argsort(cells, kind="stable"), stops[:-1]))
-
-    def _nearest(self, centres: Floats, positions: Ids, points_of: PointsOf) -> Ids:
-        if len(centres) == 1:
-            return np.zeros(len(positions), np.int64)
-        matrix, slots = ByteMatrix.of(centres), self.slots[positions].astype(np.int64)
-        parts = chunks(len(slots), matrix.dim)
-        return np.concatenate([matrix.assign(points_of(slots[part])) for part in parts])
-
-    def _sorted(self, parts: NDArray[np.uint16], count: int, alive: NDArray[np.bool_]) -> Self:
-        parts[~alive[self.slots[: self.count]]] = count  # The dead sort last, and are cut off.
-        order = np.argsort(parts, kind="stable")
-        starts = np.searchsorted(parts[order], np.arange(count + 1, dtype=np.uint16))
-        return self._moved(order[: starts[-1]], starts)
+    def _with_placed(self, old: Ids, old_parts: Parts, new: Ids, points_of: PointsOf) -> Self:
+        """Only these positions, sorted. The new ones are given their partitions."""
+        if self.centres is None:
+            new_parts = self._cells(new)
+        else:
+            slots = self.slots[new].astype(np.int64)
+            new_parts = placed(self.centres, self.copies, slots, points_of).ravel()
+        parts = np.concatenate([old_parts, new_parts])
+        sizes = np.bincount(parts, minlength=(self.centres or self.cells).count)
+        order = np.concatenate([old, np.repeat(new, self.copies)])[np.argsort(parts, kind="stable")]
+        return self._moved(order, np.append(0, sizes.cumsum()))
 
     def _moved(self, order: Ids, starts: Ids) -> Self:
         blocks = aligned(((len(order) + 63) >> 6, *self.blocks.shape[1:]), np.uint8)

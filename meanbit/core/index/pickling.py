@@ -1,4 +1,4 @@
-"""An index is pickled as the files of a save, so a pickle outlives a release as a save does."""
+"""An index is pickled as the files of a save, or as their path."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -6,7 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from meanbit.core.index.saves import Saves
+from meanbit.core.errors import InputError
+from meanbit.core.index.saves import SavePlace, Saves
 
 _NAME = "index"
 
@@ -23,6 +24,16 @@ def reduced(index: Any, save: Callable[..., None], load: Callable[..., Any]) -> 
             if file.is_file()
         }
     return restored, (load, files, saves)
+
+
+def reopened(load: Callable[..., Any], place: SavePlace, version: Any, threads: int | None) -> Any:
+    index = load(place.path, threads)
+    # A shared disk may give the file another inode on each machine.
+    if (now := place.version()) is None or now[1:] != version[1:]:
+        raise InputError(
+            f"{place.path} was saved again after this index was pickled. Use Index.load"
+        )
+    return index
 
 
 def restored(load: Callable[..., Any], files: dict[str, bytes], saves: Saves) -> Any:

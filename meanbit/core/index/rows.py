@@ -104,6 +104,20 @@ class Rows(ABC):
         id_map = self.id_map.appended(ids)
         return replace(self._with_codes(codes), id_map=id_map, vectors=vectors, outliers=outliers)
 
+    def with_rows_of(self, other: Self, slots: Ids) -> Self:
+        """With these rising slots of another state appended, just as it holds them."""
+        if not len(slots):
+            return self
+        vectors, far = self.vectors, np.flatnonzero(np.isin(slots, other.outliers))
+        if vectors is not None and other.vectors is not None:
+            vectors = vectors.with_rows_of(other.vectors, slots)
+        return replace(
+            self._with_codes(other.codes(slots)),
+            id_map=self.id_map.appended(other.id_map.ids_of(slots)),
+            vectors=vectors,
+            outliers=np.append(self.outliers, self.id_map.count + far),
+        )
+
     def _outlying(self, rows: Floats) -> NDArray[np.bool_]:
         space = self.space
         far = space.transform.outliers(rows)
@@ -141,6 +155,7 @@ class Rows(ABC):
         """These settings and arrays, with those that every index stores. None is left out."""
         arrays = arrays | {
             _OUTLIERS: self.outliers,
+            "dead": np.flatnonzero(~self.id_map.alive()),
             "tuning_queries": self.tuning_queries,
             "attachment": np.frombuffer(attachment, np.uint8),
         }
@@ -148,9 +163,11 @@ class Rows(ABC):
         settings = settings | {"tuning": msgspec.to_builtins(self.tuning)}
         return Saved(self.space, settings, present, self.vectors)
 
-    def restored(self, saved: Saved, id_map: IdMap) -> tuple[Self, bytes]:
+    def restored(self, saved: Saved, ids: Ids, next_id: int = 0) -> tuple[Self, bytes]:
         """With what `saved` added; and the attachment. Call it within `storage.parsing`."""
         space, settings, arrays, vectors = saved
+        as_ids(np.delete(ids, arrays["dead"]), unique=True)
+        id_map = IdMap.of(as_ids(ids), next_id).without(arrays["dead"])
         if vectors is not None and len(vectors) != id_map.count:
             raise ValueError("it has more or fewer vectors than codes")
         arrays = {_OUTLIERS: self.outliers, **arrays}

@@ -13,7 +13,7 @@ from meanbit.core.storage import file_version, write_atomically
 
 _LOCK = ".save.lock"
 # Two file versions: of the last save that changed only the tuning, and of the contents it kept.
-_TUNED = ".tuned"
+TUNED = ".tuned"
 
 
 class SavePlace(NamedTuple):
@@ -21,13 +21,13 @@ class SavePlace(NamedTuple):
     file: Path  # Every save replaces it.
     home: Path  # The folder for the lock.
 
-    def version(self) -> object:
+    def version(self) -> tuple[int, ...] | None:
         return file_version(self.file) if self.file.is_file() else None
 
     def contents_version(self, version: object) -> object:
         """The version that last changed more than the tuning. Any other writer voids the record."""
         with suppress(OSError, TypeError, ValueError):
-            tuned, kept = map(tuple, json.loads((self.home / _TUNED).read_bytes()))
+            tuned, kept = map(tuple, json.loads((self.home / TUNED).read_bytes()))
             if tuned == version:
                 return kept
         return version
@@ -60,6 +60,11 @@ class Saves:
 
     def has_seen(self, place: SavePlace) -> bool:
         return place.path in self._seen and self._seen[place.path].version == place.version()
+
+    def is_saved_as(self, place: SavePlace, edits: object) -> bool:
+        """Whether the place holds just this index, its tuning included."""
+        seen = self._seen.get(place.path)
+        return bool(seen and seen.edits == edits and not seen.tuned_since and self.has_seen(place))
 
     def edits_at(self, place: SavePlace) -> object:
         return self._seen[place.path].edits if place.path in self._seen else None
@@ -106,7 +111,7 @@ class Saves:
                 write()
                 if seen and not changed and edits() == seen.edits:
                     versions = json.dumps([place.version(), seen.contents])
-                    write_atomically(place.home / _TUNED, versions.encode())
+                    write_atomically(place.home / TUNED, versions.encode())
             finally:
                 if (after := place.version()) != before:  # Even a failed save may have landed.
                     self.note(place, after, saved)

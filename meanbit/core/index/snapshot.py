@@ -20,7 +20,7 @@ from meanbit.core.kernels.shortlisting import shortlist
 from meanbit.core.recall.effort import Effort, candidates_for, generous_candidates, least_effort
 from meanbit.core.space.space import Space
 
-_SHARES = np.geomspace(0.002, 1, 72).tolist()
+_SHARES = np.geomspace(0.0005, 1, 96).tolist()
 _FEWEST_TO_PROBE = 4096
 
 
@@ -35,16 +35,18 @@ class Snapshot(Rows):
     scoring: Scoring
     exact_estimates: bool
     partitions: Partitions
+    copies: int = 1
+    """How many partitions tuning is to put each row in."""
 
     @classmethod
-    def empty(cls, space: Space, rescore: Rescore | None) -> Self:
+    def empty(cls, space: Space, rescore: Rescore | None, copies: int = 1) -> Self:
         coder = space.need_coder()
         form = coder.scan_form()
         row_bytes = coder.scan_rows(np.zeros((1, space.code_bytes), np.uint8)).shape[1]
         partitions = Partitions.empty(form.cells, space.transform.geometry.euclid, row_bytes)
         vectors = None if rescore is None else VectorFile.for_index(space, rescore)
         scoring = scoring_for(space, form, len(form.trellis.edges))
-        return cls(scoring, form.exact, partitions, space=space, vectors=vectors)
+        return cls(scoring, form.exact, partitions, copies, space=space, vectors=vectors)
 
     @property
     def wasteful(self) -> bool:
@@ -53,30 +55,45 @@ class Snapshot(Rows):
     @cached_property
     def unsettled(self) -> bool:
         """Whether the tail and the dead rows cost a search more than sorting them would."""
-        waste = self.partitions.tail + (self.partitions.count - self.id_map.live) // 4
-        return waste > max(256, self.partitions.count >> 6)
+        waste = self.partitions.tail + (self.partitions.distinct - self.id_map.live) // 4
+        return waste > max(256, self.id_map.live >> 7)
 
     def _with_codes(self, codes: Codes) -> Self:
         partitions, coder = self.partitions, self.space.need_coder()
         for part in chunks(len(codes), self.space.dim):
-            first = self.id_map.count + part.start
-            partitions = partitions.appended(coder.scan_rows(codes[part]), first)
+            slots = self.id_map.count + np.arange(part.start, part.stop)
+            partitions = partitions.appended(coder.scan_rows(codes[part]), slots)
         return replace(self, partitions=partitions)
 
     def settled(self) -> Self:
-        if not self.partitions.tail and self.partitions.count == self.id_map.live:
+        if not self.partitions.tail and self.partitions.distinct == self.id_map.live:
             return self
         return replace(self, partitions=self.partitions.settled(self.id_map.alive(), self.points))
 
     def ready_to_tune(self, queries: Floats | None) -> Self:
-        partitions = self.settled().partitions.split(self.id_map.alive(), self.points)
-        return replace(self, partitions=partitions, tuning_queries=queries)
+        alive, coder = self.id_map.alive(), self.space.need_coder()
+        partitions = self.partitions.split(alive, self.points, coder, self.copies)
+        return replace(self, partitions=partitions, tuning_queries=queries).settled()
 
     def _with_live_codes(self) -> Self:
         partitions = self.settled().partitions
         numbers = np.cumsum(self.id_map.alive(), dtype=np.uint32) - np.uint32(1)
         slots = numbers[partitions.slots[: partitions.count]]
         return replace(self, partitions=replace(partitions, slots=slots))
+
+    def caught_up(self, began: Self, now: Self, *, renumbered: bool) -> Self:
+        """Work that was done on `began`, with the writes that have since made that `now`."""
+        alive, count = now.id_map.alive(), began.id_map.count
+        later = count + np.flatnonzero(alive[count:])
+        if not renumbered:
+            rows = self.space.need_coder().scan_rows(now.codes(later)) if len(later) else None
+            partitions = self.partitions if rows is None else self.partitions.appended(rows, later)
+            return replace(now, partitions=partitions, tuning=self.tuning)
+        gone = began.id_map.ids_of(np.flatnonzero(began.id_map.alive() & ~alive[:count]))
+        state = replace(self, id_map=self.id_map.without(self.id_map.present(gone)))
+        state = state.with_rows_of(now, later)
+        id_map = replace(state.id_map, next_id=now.id_map.next_id)
+        return replace(state, id_map=id_map, watch=now.watch)
 
     def points(self, slots: Ids) -> Floats:
         assert self.vectors is not None, "only an index with vectors splits its cells"
@@ -106,10 +123,11 @@ class Snapshot(Rows):
         """More candidates make up for a smaller share of the blocks, so both are searched."""
         assert self.vectors is not None
         rows, row_bytes = self.id_map.live, self.vectors.row_bytes
+        routed = self.partitions.router is not None  # Its partitions are read in whole blocks.
 
         def cost(effort: Effort) -> float:
             """In bytes scanned. A vector is fetched from afar, so its bytes cost more."""
-            scanned = effort.share * rows * self.partitions.blocks.shape[1]
+            scanned = effort.share * self.partitions.blocks.nbytes * (1.5 if routed else 1)
             return float(scanned + effort.candidates * (5 * row_bytes + 2500))
 
         candidates = k
@@ -134,7 +152,8 @@ class Snapshot(Rows):
             np.empty((len(asked), effort.candidates), np.float32),
         )
         asked = for_kernel(asked, np.float32)
-        shortlist(asked, self.scoring, self.partitions.rows, skip, effort.share, *found, refine)
+        rows = self.partitions.rows, self.partitions.router_rows
+        shortlist(asked, self.scoring, *rows, skip, effort.share, *found, refine)
         return found
 
     def _by_codes(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
@@ -185,7 +204,8 @@ class Snapshot(Rows):
         """What one compiled call needs, if it can do the whole search."""
         if self.vectors is None or self.space.projection or self.space.blocks:
             return None
-        made: Bundle = bundle(self.scoring, self.partitions.rows, self.vectors.stored)
+        rows = self.partitions.rows, self.partitions.router_rows
+        made: Bundle = bundle(self.scoring, *rows, self.vectors.stored)
         return made
 
     def _codes_at(self, positions: Ids) -> Codes:

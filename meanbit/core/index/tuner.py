@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from meanbit.core.arrays.moments import Doubles
+from meanbit.core.arrays.parallel import stop_if_exiting
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, Ids, chunks, slices
-from meanbit.core.index.id_map import MAX_ROWS
+from meanbit.core.index.id_map import MAX_ROWS, are_set
 from meanbit.core.index.rows import Rows, Tuning
 from meanbit.core.index.vector_file import VectorFile
 from meanbit.core.recall import guard
@@ -50,6 +51,7 @@ def tuned(untuned: State, queries: Floats | None, recall: float, k: int) -> Stat
         # A stored query takes one place in the shortlist for itself.
         effort, found = effort._replace(candidates=effort.candidates + each.extra), []
         for part in slices(len(each.queries), 64):
+            stop_if_exiting()
             found.append(
                 state.search(each.queries[part], k + each.extra, effort, state.id_map.dead)
             )
@@ -66,20 +68,37 @@ def tuned(untuned: State, queries: Floats | None, recall: float, k: int) -> Stat
     return replace(state, tuning=tuning)
 
 
-def kept_in_tune(state: State, written: int) -> State:
-    """After a write: tuned again if it has doubled or halved, and raised if new rows need it."""
+def is_outgrown(state: Rows) -> bool:
+    """Whether it has doubled or halved since a tuning that can be repeated."""
+    tuning, live = state.tuning, state.id_map.live
+    if tuning is None or not live:
+        return False
+    # Where real queries were not kept, the guard alone follows growth.
+    repeatable = state.tuning_queries is not None or not tuning.real_queries
+    return repeatable and not tuning.rows / 2 < live < 2 * tuning.rows
+
+
+def tidied(state: State) -> State:
+    """Without its waste, and tuned again, as far as those are due."""
+    state = state.compacted() if state.wasteful else state
+    if not (is_outgrown(state) and (tuning := state.tuning)):
+        return state
+    return keeping_raise(tuned(state, state.tuning_queries, tuning.target, tuning.k), state)
+
+
+def keeping_raise(retuned: State, other: Rows) -> State:
+    """Tuning again knows nothing of the rows that raised the usual effort, so that is kept."""
+    if not (retuned.tuning and other.tuning and other.tuning.raised):
+        return retuned
+    return replace(retuned, tuning=_at_least(retuned.tuning, other.effort(other.tuning.k)))
+
+
+def guarded(state: State, written: int) -> State:
+    """After a write: with more effort, if the new rows need it."""
     tuning, live = state.tuning, state.id_map.live
     if tuning is None or not live:
         return state
-    # Where real queries were not kept, the guard alone follows growth.
-    repeatable = state.tuning_queries is not None or not tuning.real_queries
-    if repeatable and not tuning.rows / 2 < live < 2 * tuning.rows:
-        usual = state.effort(tuning.k)
-        state = tuned(state, state.tuning_queries, tuning.target, tuning.k)
-        assert state.tuning is not None
-        # Tuning again knows nothing of the rows that raised the usual effort, so that is kept.
-        tuning = _at_least(state.tuning, usual) if tuning.raised else state.tuning
-    state = replace(state, tuning=tuning, watch=copy(state.watch))  # Copies share the old watch.
+    state = replace(state, watch=copy(state.watch))  # Copies share the old watch.
     if not (runs := _new_runs(state, written, tuning)):
         return state
     state = state.settled()  # An unsorted tail is always read whole, which hides poor routing.
@@ -105,7 +124,9 @@ def _new_runs(state: Rows, written: int, tuning: Tuning) -> list[Floats]:
     if written < 1 or not state.watch.due(written, vectors.read(np.array([end - 1]))):
         return []
     count = min(end, max(written, guard.RUN))
-    newest = vectors.read(end - count + sample_rows(count, guard.MOST_ROWS))
+    slots = end - count + sample_rows(count, guard.MOST_ROWS)
+    if not len(newest := vectors.read(slots[~are_set(state.id_map.dead, slots)])):
+        return []
     return state.watch.unfamiliar(state.space, newest, tuning.foreseen_misses)
 
 

@@ -1,12 +1,13 @@
 """The vectors that rescoring reads. They live in mapped files, so they take no RAM of ours."""
 
+import math
 import mmap
 import os
 import tempfile
 import uuid
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, Self, TypeAlias
@@ -15,18 +16,22 @@ import numpy as np
 
 from meanbit.core.arrays.exact import ExactSearch, lengths, top_k, unit
 from meanbit.core.arrays.pages import release_pages
-from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel
+from meanbit.core.arrays.parallel import stop_if_exiting
+from meanbit.core.checks import Codes, Floats, Ids, check_choice, chunks, for_kernel, slices
+from meanbit.core.index.segments import has_size, mapped_in_a_row, path_in
 from meanbit.core.kernels import rescoring
 from meanbit.core.kernels.paging import bring_in
 from meanbit.core.space.extent import has_huge_column
 from meanbit.core.space.space import Space
 from meanbit.core.space.transform import needs_direction
-from meanbit.core.storage import damaged, replacing
+from meanbit.core.storage import replacing
 
 Rescore: TypeAlias = Literal["float32", "float16", "int8"]
 
 _LARGEST = {"float16": 32768.0, "int8": 127.0}
 _IN_RAM_BYTES = 8 << 20
+FILE_BYTES = 8 << 20
+_LARGEST_PAGE = 64 << 10
 
 
 class _Spool:
@@ -49,7 +54,8 @@ class _Spool:
                 if in_ram:
                     _write_at(file, 0, old)
                 file.truncate(2 * needed * row_bytes)
-                self.rows, self.file = _mapped(file, row_bytes), file
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.rows, self.file = _mapped(pages, row_bytes), file
         if self.file is None:
             self.rows[self.used : needed] = rows
         else:  # Not through the map: a full disk is then an OSError, not a signal.
@@ -74,7 +80,10 @@ class VectorFile:
     saved: Codes
     added: Codes
     spool: _Spool
-    source: tuple[str, os.stat_result] | None = None
+    files: tuple[tuple[str, int], ...] = ()
+    """Those behind `saved`, each with its number of rows."""
+    blank: Ids = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The removed slots that hold zeros in those files."""
 
     @classmethod
     def empty(cls, space: Space, kind: Rescore = "float32") -> Self:
@@ -91,35 +100,38 @@ class VectorFile:
         return cls.empty(space, kind)
 
     @classmethod
-    def open(cls, space: Space, kind: Rescore, path: Path, count: int) -> Self:
-        """Map the first `count` vectors of a file that `save` wrote."""
+    def open(
+        cls, space: Space, kind: Rescore, folder: Path, files: list[tuple[str, int]], blank: Ids
+    ) -> Self:
+        """Map what `save` wrote."""
         empty = cls.empty(space, kind)
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if not 0 <= count * empty.row_bytes <= status.st_size:
-                raise damaged("index", f"{path.name} holds fewer than {count:,} vectors")
-            saved = _mapped(file, empty.row_bytes)[:count] if count else empty.saved
-        return replace(empty, saved=saved, source=(path.name, status))
+        sizes = [(path_in(folder, name), rows * empty.row_bytes) for name, rows in files if rows]
+        if any(size % _LARGEST_PAGE for _, size in sizes[:-1]):
+            raise ValueError("a vector file ends inside a page")
+        saved = _mapped(mapped_in_a_row(sizes), empty.row_bytes) if sizes else empty.saved
+        return replace(empty, saved=saved, files=tuple(files), blank=blank)
 
-    def save(self, folder: Path, slots: Ids | None = None) -> Path:
-        """Write all vectors, or those `slots` in that order, to a file in `folder`.
+    def save(self, folder: Path, blank: Ids, slots: Ids | None = None) -> Self:
+        """Write all vectors but the rising `blank` ones, or else those `slots` in that order.
 
-        The file that this was opened from is extended if nobody else has done so, and no copy is a
-        hard link to it. Its first rows never change, so whatever refers to them stays valid.
+        Files that the folder already has are kept. Returns the vectors, mapped from there.
         """
-        if slots is None and self.source and (path := folder / self.source[0]).exists():
-            status = path.stat()
-            ours = os.path.samestat(status, self.source[1]) and status.st_nlink == 1
-            if ours and status.st_size == self.saved.nbytes:
-                with path.open("ab") as file:
-                    self._write(file, np.arange(len(self.saved), len(self)))
-                    file.flush()
-                    os.fsync(file.fileno())
-                return path
-        path = folder / f"vectors-{uuid.uuid4().hex}.bin"
-        with replacing(path) as draft:
-            self._write(draft, slots)
-        return path
+        step = _LARGEST_PAGE // math.gcd(self.row_bytes, _LARGEST_PAGE)
+        size = step * max(1, FILE_BYTES // (step * self.row_bytes))
+        changed = set((np.setdiff1d(blank, self.blank, assume_unique=True) // size).tolist())
+        held, files = dict(enumerate(self.files if slots is None else ())), []
+        for number, part in enumerate(slices(len(self if slots is None else slots), size)):
+            name, count = held.get(number, ("", 0))
+            kept = number not in changed and count == part.stop - part.start
+            if not (kept and has_size(folder / name, count * self.row_bytes)):
+                rows = self._part(part, slots)
+                rows[blank[(part.start <= blank) & (blank < part.stop)] - part.start] = 0
+                with replacing(folder / (name := f"vectors-{uuid.uuid4().hex}.bin")) as file:
+                    file.write(rows.data)
+                if number:
+                    self.release()
+            files.append((name, part.stop - part.start))
+        return self.open(self.space, self.kind, folder, files, blank)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Rows never change, so they are shared. Later ones go to a spool of the copy's own."""
@@ -139,7 +151,10 @@ class VectorFile:
 
     def only(self, slots: Ids) -> Self:
         """These slots alone, numbered from 0 again."""
-        return self.empty(self.space, self.kind)._extended(self._stream(slots))
+        return self.empty(self.space, self.kind).with_rows_of(self, slots)
+
+    def with_rows_of(self, other: Self, slots: Ids) -> Self:
+        return self._extended(other._stream(slots))
 
     def read(self, slots: Ids) -> Floats:
         return self._unpack(self._rows(slots))
@@ -224,14 +239,15 @@ class VectorFile:
             raise
         return replace(self, added=_frozen(spool.rows[: spool.used]), spool=spool)
 
-    def _write(self, file: IO[bytes], slots: Ids | None) -> None:
-        file.writelines(rows.data for rows in self._stream(slots))
-
     def _stream(self, slots: Ids | None) -> Iterator[Codes]:
         for part in chunks(len(self) if slots is None else len(slots), self.space.dim):
-            yield self._rows(np.arange(part.start, part.stop) if slots is None else slots[part])
+            stop_if_exiting()
+            yield self._part(part, slots)
             if part.start:
                 self.release()
+
+    def _part(self, part: slice, slots: Ids | None) -> Codes:
+        return self._rows(np.arange(part.start, part.stop) if slots is None else slots[part])
 
     def _rows(self, slots: Ids) -> Codes:
         bring_in(self.saved, self.added, for_kernel(slots, np.int64))
@@ -272,8 +288,7 @@ def _frozen(rows: Codes) -> Codes:
     return view
 
 
-def _mapped(file: IO[bytes], row_bytes: int) -> Codes:
-    pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def _mapped(pages: mmap.mmap, row_bytes: int) -> Codes:
     # Else each row would bring hundreds of its neighbours. `bring_in` reads ahead where that helps.
     pages.madvise(mmap.MADV_RANDOM)
     return np.ndarray((len(pages) // row_bytes, row_bytes), np.uint8, pages)

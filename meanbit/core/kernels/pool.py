@@ -59,3 +59,20 @@ def thin(scores: Any, positions: Any, held: Any, wanted: Any, most: Any) -> Any:
         ties -= tied
         kept += np.uint64((score > high) | tied)
     return np.int64(kept), high
+
+
+@step
+def without_copies(scores: Any, positions: Any, held: Any, slots: Any, seen: Any) -> Any:
+    """Keep one row of each slot, and return how many. `seen` is a power of two, over `held`."""
+    for at in range(len(seen)):
+        seen[at] = -1
+    kept, mask = 0, len(seen) - 1
+    for at in range(held):
+        slot = np.int64(slots[positions[at]])
+        place = slot * 0x9E3779B1 >> 16 & mask
+        while seen[place] != slot and seen[place] >= 0:
+            place = (place + 1) & mask
+        scores[kept], positions[kept] = scores[at], positions[at]
+        kept += seen[place] < 0
+        seen[place] = slot
+    return kept

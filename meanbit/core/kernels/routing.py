@@ -12,16 +12,17 @@ _BANDS = 24  # From the best partition down to the average one.
 
 
 @step
-def queue_best(routes: Any, starts: Any, wanted: Any, queued: Any, queue: Any) -> Any:
+def queue_best(routes: Any, named: Any, starts: Any, wanted: Any, queued: Any, queue: Any) -> Any:
     """Queue the blocks of the partitions with the highest `routes` until there are `wanted`.
 
-    Taking them in narrow bands of score is nearly as good as sorting, and far cheaper.
+    `named` gives each route's partition, unless it is empty. Minus infinity pads `routes` to a
+    multiple of 64. Taking them in narrow bands of score is nearly as good as sorting, and cheaper.
     """
     negated = splat(np.inf, np.float32, 16)
     for at in range(0, len(routes), 16):
         negated = minimum(negated, load(routes, at, 16) * -1)
     best, gaps, sampled = -least(negated), np.float32(0), 0
-    for at in range(0, len(starts) - 1, 1 + len(starts) // 64):
+    for at in range(0, len(routes), 1 + len(routes) // 64):
         if routes[at] > -np.inf:
             gaps += best - routes[at]
             sampled += 1
@@ -35,6 +36,8 @@ def queue_best(routes: Any, starts: Any, wanted: Any, queued: Any, queue: Any) -
             while found:
                 partition = np.uint64(at + first_bit(found))
                 found &= found - np.uint64(1)
+                if len(named):
+                    partition = np.uint64(named[partition])
                 last = (starts[partition + np.uint64(1)] + 63) >> 6
                 for block in range(starts[partition] >> 6, last):
                     count = _queue(block, queued, queue, count)

@@ -13,6 +13,7 @@ from meanbit.core.kernels.pool import thin
 from meanbit.core.kernels.simd import (
     above,
     convert,
+    count_bits,
     fill_from,
     first_bit,
     load,
@@ -55,9 +56,10 @@ class Blocked(NamedTuple):
     slots: Any
     size: int
     starts: Any
-    centre_tiles: Any  # Empty when the partitions are the cells.
+    centre_tiles: Any  # Empty when the partitions are the cells, or a router stands for these.
     centre_scales: Any
     centre_bias: Any  # Minus infinity for partitions that hold nothing.
+    copies: int
 
 
 @step
@@ -69,7 +71,7 @@ def _high_nibbles(codes: Any) -> Any:
 def _sums(
     blocks: Any, at: Any, ahead: Any, phases: Any, tables: Any, steps: Any, floor: Any
 ) -> Any:
-    """The tables' sums for the even and the odd rows of one block, while the next is fetched."""
+    """The tables' sums for the even and the odd rows of one block, while a later one is fetched."""
     even = odd = splat(floor, np.float32, 32)
     table = 0
     for phase in range(len(phases)):
@@ -98,21 +100,37 @@ def _cell(blocks: Any, block: Any, lane: Any) -> Any:
 
 
 @step
-def _cell_offsets(blocks: Any, block: Any, offsets: Any) -> Any:
-    """offsets[cell] for the even and the odd rows. Sorted rows form one or two runs of cells."""
+def _gathered_offsets(blocks: Any, at: Any, offsets: Any, cells: Any, out: Any) -> None:
+    low = reinterpret(load(blocks, at, 64), np.uint16)
+    middle = reinterpret(load(blocks, at + 64, 64), np.uint16) & 257
+    high = reinterpret(load(blocks, at + 128, 64), np.uint16) & 257
+    upper = middle | high << 1
+    store(cells, 0, low & 255 | upper << 8)
+    store(cells, 32, low >> 8 | upper & 768)
+    for lane in range(64):
+        out[lane] = offsets[cells[lane]]
+
+
+@step
+def _cell_offsets(blocks: Any, block: Any, offsets: Any, cells: Any, out: Any) -> None:
+    """offsets[cell] for the even rows, then the odd. Rows sorted by cell form one or two runs."""
     side = blocks.shape[1] - 3
     at = (block * blocks.shape[1] + side) * 64
     high = load(blocks, at + 64, 64) ^ load(blocks, at + 63, 64)
     high = high | (load(blocks, at + 128, 64) ^ load(blocks, at + 127, 64))
     changed = (load(blocks, at, 64) ^ load(blocks, at - 1, 64)) | (high & 1)
     runs = above(changed, 0) | np.uint64(1)
+    if count_bits(runs) > 3:
+        return _gathered_offsets(blocks, at, offsets, cells, out)
     even = odd = splat(0, np.float32, 32)
     while runs:
         lane = first_bit(runs)
         runs &= runs - np.uint64(1)
         offset = offsets[_cell(blocks, block, lane)]
         even, odd = fill_from(even, offset, (lane + 1) >> 1), fill_from(odd, offset, lane >> 1)
-    return even, odd
+    store(out, 0, even)
+    store(out, 32, odd)
+    return None
 
 
 @step
@@ -142,19 +160,19 @@ def scan_blocks(
 ) -> Any:
     """Offer the rows of the blocks in queue[:count] to the pool. Returns `held` and `bar` anew."""
     phases, tables, steps, floor, offsets, terms = query
-    scores, positions, estimates, wanted = pool
+    scores, positions, (cells, estimates), wanted = pool
     blocks, size = rows.blocks, rows.blocks.shape[1] * 64
     for place in range(count):
         block = np.uint64(queue[place])
-        at, ahead = np.int64(block) * size, queue[min(place + 1, count - 1)] * size
+        at, ahead = np.int64(block) * size, queue[min(place + 2, count - 1)] * size
         for line in range(size - 192, size, 64):
             prefetch(blocks, ahead + line)
-        even_offsets, odd_offsets = _cell_offsets(blocks, np.int64(block), offsets)
+        _cell_offsets(blocks, np.int64(block), offsets, cells, estimates)
         even, odd = _sums(blocks, at, ahead, phases, tables, steps, floor)
         scale = reinterpret(load(blocks, at + size - 128, 64), np.uint16)
         along = reinterpret(load(blocks, at + size - 64, 64), np.uint16)
-        even = _finish(even, even_offsets, scale & 255, along & 255, terms)
-        odd = _finish(odd, odd_offsets, scale >> 8, along >> 8, terms)
+        even = _finish(even, load(estimates, 0, 32), scale & 255, along & 255, terms)
+        odd = _finish(odd, load(estimates, 32, 32), scale >> 8, along >> 8, terms)
         better = above(even, bar) | above(odd, bar) << np.uint64(32)
         if not better:
             continue

@@ -25,12 +25,12 @@ class Bundle(structref.StructRefProxy):  # type: ignore[misc]
     """An index's arrays as one native object, which a call passes without unpacking each."""
 
 
-structref.define_proxy(Bundle, _BundleType, ["scoring", "rows", "stored"])
+structref.define_proxy(Bundle, _BundleType, ["scoring", "rows", "router", "stored"])
 
 
 @kernel
-def bundle(scoring: Any, rows: Any, stored: Any) -> Any:
-    return Bundle(scoring, rows, stored)
+def bundle(scoring: Any, rows: Any, router: Any, stored: Any) -> Any:
+    return Bundle(scoring, rows, router, stored)
 
 
 @kernel
@@ -51,7 +51,9 @@ def search(
             return UNCHECKED
     found = np.empty((len(queries), candidates), np.int64)
     blind, estimates = np.empty(len(queries), np.bool_), np.empty(found.shape, np.float32)
-    shortlist(queries, index.scoring, rows, skip, share, found, blind, estimates, False)
+    shortlist(
+        queries, index.scoring, rows, index.router, skip, share, found, blind, estimates, False
+    )
     for row in range(len(found)):
         for place in range(candidates):
             if found[row, place] >= 0:

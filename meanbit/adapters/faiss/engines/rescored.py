@@ -15,17 +15,16 @@ from numpy.typing import ArrayLike
 from meanbit.adapters.faiss.engines import first_pass
 from meanbit.core import storage
 from meanbit.core.arrays.ranges import Hits
-from meanbit.core.checks import Codes, Floats, Ids, as_ids, chunks
+from meanbit.core.checks import Codes, Floats, Ids, chunks
 from meanbit.core.index.base import BaseIndex
 from meanbit.core.index.filters import Allowed
 from meanbit.core.index.folder import load_folder, save_folder
-from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.rows import Rows, Tuning
 from meanbit.core.index.vector_file import Rescore, VectorFile, no_hits
 from meanbit.core.recall.effort import Effort, candidates_for, least_effort, steps
 from meanbit.core.space.space import Space
 
-KIND, VERSION = "rescored FAISS index", 1
+KIND, VERSION = "rescored FAISS index", 2
 NATIVE_FILE = re.compile(r"codes-[0-9a-f]{32}\.faiss")
 
 _SHARES = np.geomspace(0.004, 1, 20)
@@ -170,10 +169,7 @@ class Rescored(BaseIndex[_NativeRows]):
         name, id_map = _file_name(content), state.id_map
         folder.mkdir(parents=True, exist_ok=True)
         storage.write_atomically(folder / name, content)
-        arrays = {
-            "ids": id_map.ids_of(np.arange(id_map.count)),
-            "dead": np.flatnonzero(~id_map.alive()),
-        }
+        arrays = {"ids": id_map.ids_of(np.arange(id_map.count))}
         saved = state.saved({"index": self.kind, "file": name}, arrays, attachment)
         self._state = replace(state, vectors=save_folder(folder, KIND, VERSION, saved))
         self.file_name = name
@@ -198,11 +194,9 @@ class Rescored(BaseIndex[_NativeRows]):
             shape = (type(native), native.d, native.ntotal)
             if shape != (expected, engine._state.native.d, len(vectors)):
                 raise ValueError(f"{file.name} does not fit the vectors")
-            ids = as_ids(storage.take(arrays, "ids", np.int64, len(vectors)))
-            dead = as_ids(storage.take(arrays, "dead", np.int64, None), unique=True)
-            as_ids(np.delete(ids, dead), unique=True)
+            ids = storage.take(arrays, "ids", np.int64, len(vectors))
             state = replace(engine._state, native=native)
-            engine._state, engine.attachment = state.restored(saved, IdMap.of(ids, 0).without(dead))
+            engine._state, engine.attachment = state.restored(saved, ids)
         return engine
 
 
