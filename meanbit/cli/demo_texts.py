@@ -16,7 +16,6 @@ from meanbit.migrate.runtime.progress import Meter
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 
-_FILES = ("tokenizer.json", "onnx/model.onnx")
 _SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 _BATCH = 32
 
@@ -53,11 +52,11 @@ def _documented(path: Path) -> list[ast.FunctionDef | ast.ClassDef]:
 class Encoder:
     """Mean-pooled sentence embeddings from an ONNX model."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, weights: str = "onnx/model.onnx") -> None:
         runtime = require("onnxruntime", extra="demo")
         tokenizers = require("tokenizers", extra="demo")
         runtime.disable_telemetry_events()
-        tokenizer, weights = (_model_file(folder, name) for name in _FILES)
+        tokenizer, weights = (_model_file(folder, name) for name in ("tokenizer.json", weights))
         loaded = tokenizers.Tokenizer.from_file(tokenizer)
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
         self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
