@@ -1,8 +1,9 @@
-"""Vectors from NumPy's files and from .fvecs."""
+"""Vectors from files of arrays: NumPy's, safetensors, and those of search benchmarks."""
 
 import math
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -10,6 +11,7 @@ from zipfile import ZipFile
 
 import numpy as np
 from numpy.lib import format as npy
+from safetensors import SafetensorError, deserialize, safe_open
 
 from meanbit.adapters.files.columns import (
     VECTOR_NAMES,
@@ -36,6 +38,7 @@ _ARRAY_NAMES = {
     ),
     "queries": ("queries", "query", "queryembeddings", "queryvectors", "test", "xq", "q"),
 }
+_FLOATS = ("F16", "BF16", "F32", "F64", "I8")
 _ID_NAMES = {
     "documents": ("ids", "id", "docids", "documentids", "corpusids"),
     "queries": ("queryids", "qids"),
@@ -106,30 +109,61 @@ def npz_names(archive: ZipFile) -> list[str]:
 
 def read_npz(path: Path, column: str | None, role: str) -> VectorTable:
     with ZipFile(path) as archive:
-        names, matrices = npz_names(archive), []
-        for name in names:
+        forms: dict[str, tuple[int, str]] = {}
+        for name in npz_names(archive):
             with archive.open(f"{name}.npy") as file:
                 shape, _, dtype = _header(file, archive.getinfo(f"{name}.npy").file_size)
-            usual_matrix = dtype.kind in "iu" and plain(name) in _ARRAY_NAMES[role]
-            matrix = len(shape) > 1 and (dtype.kind == "f" or dtype == np.int8 or usual_matrix)
-            if matrix or name == column or speaks_of_vectors(name, words=1):
-                matrices.append(name)
-        if not names:
-            raise InputError("it holds no arrays")
-        if not matrices and len(names) > 1:
-            raise InputError(f"none of its arrays ({listed(names)}) is a matrix of floats")
-        matrices = matrices or names
-        chosen = matrices[choose_one(matrices, column, _ARRAY_NAMES[role])]
-        side = "queries" if plain(chosen) in _ARRAY_NAMES["queries"] else "documents"
-        usual = [plain(chosen) + "ids", *_ID_NAMES[side]]
-        if len(matrices) == 1:
-            usual += _ID_NAMES["documents"] + _ID_NAMES["queries"]
-        id_name = next((n for wanted in usual for n in names if plain(n) == wanted), None)
-        ids = None if id_name is None else _ids(npz_array(archive, id_name))
-        try:
-            return _table(npz_array(archive, chosen), ids)
-        except InputError as error:
-            raise InputError(f"array {chosen!r}: {error}") from error
+            forms[name] = len(shape), "f" if dtype == np.int8 else dtype.kind
+        return _chosen(forms, lambda name: npz_array(archive, name), column, role)
+
+
+def read_safetensors(path: Path, column: str | None, role: str) -> VectorTable:
+    def read(name: str) -> Array:
+        if slices[name].get_dtype() != "BF16":
+            return np.asarray(file.get_tensor(name))
+        # NumPy has no such type. It is the upper half of a float32.
+        tensors = dict(deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
+        words = np.frombuffer(tensors[name]["data"], "<u2").astype("<u4") << 16
+        return np.reshape(words.view("<f4"), slices[name].get_shape())
+
+    try:
+        with safe_open(path, "numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            forms = {
+                name: (len(each.get_shape()), "f" if each.get_dtype() in _FLOATS else "i")
+                for name, each in slices.items()
+            }
+            return _chosen(forms, read, column, role)
+    except SafetensorError as error:
+        raise InputError(f"it is not a whole safetensors file ({error})") from error
+
+
+def _chosen(
+    forms: dict[str, tuple[int, str]], read: Callable[[str], Array], column: str | None, role: str
+) -> VectorTable:
+    """The vectors among named arrays, given each one's number of axes and kind of value."""
+    names, matrices = list(forms), []
+    for name, (axes, kind) in forms.items():
+        usual_matrix = kind in "iu" and plain(name) in _ARRAY_NAMES[role]
+        matrix = axes > 1 and (kind == "f" or usual_matrix)
+        if matrix or name == column or speaks_of_vectors(name, words=1):
+            matrices.append(name)
+    if not names:
+        raise InputError("it holds no arrays")
+    if not matrices and len(names) > 1:
+        raise InputError(f"none of its arrays ({listed(names)}) is a matrix of floats")
+    matrices = matrices or names
+    chosen = matrices[choose_one(matrices, column, _ARRAY_NAMES[role])]
+    side = "queries" if plain(chosen) in _ARRAY_NAMES["queries"] else "documents"
+    usual = [plain(chosen) + "ids", *_ID_NAMES[side]]
+    if len(matrices) == 1:
+        usual += _ID_NAMES["documents"] + _ID_NAMES["queries"]
+    id_name = next((n for wanted in usual for n in names if plain(n) == wanted), None)
+    ids = None if id_name is None else _ids(read(id_name))
+    try:
+        return _table(read(chosen), ids)
+    except InputError as error:
+        raise InputError(f"array {chosen!r}: {error}") from error
 
 
 def _ids(array: Array) -> Array:
@@ -138,16 +172,26 @@ def _ids(array: Array) -> Array:
     return typed_ids(array.ravel().tolist())
 
 
-def read_fvecs(path: Path) -> VectorTable:
-    """Each row is its width as an int32, then that many float32 values."""
+def read_vecs(path: Path, kind: str) -> VectorTable:
+    """Each row is its width as an int32, then that many values."""
     size = path.stat().st_size
-    if size < 8:
+    if size < 5:
         raise InputError("it holds no vectors")
     dim = int(np.fromfile(path, dtype="<i4", count=1)[0])
-    if dim < 1 or size % (4 * (dim + 1)):
-        raise InputError(f"it is cut short or is not .fvecs: {size} bytes are not rows of {dim}")
+    if dim < 1 or size % (4 + dim * np.dtype(kind).itemsize):
+        raise InputError(
+            f"it is cut short or is not {path.suffix.lower()}: {size} bytes are not rows of {dim}"
+        )
     check_width(dim)
-    rows = np.memmap(path, dtype="<i4", mode="r").reshape(-1, dim + 1)
-    if (odd := np.flatnonzero(rows[:, 0] != dim)).size:
-        raise InputError(f"row {odd[0]} has width {rows[odd[0], 0]}, and the first has {dim}")
-    return VectorTable(rows[:, 1:].view("<f4"))
+    rows = np.memmap(path, [("width", "<i4"), ("values", kind, (dim,))], "r")
+    if (odd := np.flatnonzero(rows["width"] != dim)).size:
+        raise InputError(f"row {odd[0]} has width {rows['width'][odd[0]]}, and the first has {dim}")
+    return VectorTable(rows["values"])
+
+
+def read_fbin(path: Path) -> VectorTable:
+    """The number of rows and their width as uint32, then the rows."""
+    count, dim = map(int, np.append(np.fromfile(path, dtype="<u4", count=2), [0, 0])[:2])
+    if not count * dim or path.stat().st_size != 8 + 4 * count * dim:
+        raise InputError(f"it is cut short or is not .fbin: it does not hold {count} rows of {dim}")
+    return VectorTable(np.memmap(path, "<f4", "r", 8, (count, dim)))

@@ -15,6 +15,7 @@ from meanbit.core.errors import InputError
 
 Record = tuple[str, Any]
 
+_COHERE_FLOATS = re.compile(r"(.*\.)?embeddings\.float_?")
 _PLURAL = re.compile("embeddings|vectors", re.IGNORECASE)
 
 
@@ -119,6 +120,10 @@ def survey(head: list[Any], column: str | None) -> tuple[list[str], Columns]:
     # A null in place of an object says less than the fields that other records have there.
     parents = {name[:i] for name in kinds for i, mark in enumerate(name) if mark == "."}
     names = [name for name in kinds if name not in parents or kinds[name] == "list"]
+    # Cohere's reply can hold each vector in several precisions.
+    column = column or next(
+        (n for n in names if _COHERE_FLOATS.fullmatch(n) and kinds[n] == "list"), None
+    )
     return names, choose_columns(names, [kinds[name] for name in names], column)
 
 

@@ -1,13 +1,14 @@
 """Rows of delimited text and records of JSON, for vectors and judgements alike."""
 
 import csv
+import gzip
 import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from zipfile import BadZipFile
 from zlib import error as ZlibError
 
@@ -49,8 +50,19 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error}") from error
 
 
+def suffix_of(path: Path) -> str:
+    """In lower case, and from under a final .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _opened(path: Path) -> IO[str]:
+    if path.suffix.lower() == ".gz":
+        return gzip.open(path, "rt", encoding="utf-8-sig")
+    return path.open(encoding="utf-8-sig")
+
+
 def lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig") as file:
+    with _opened(path) as file:
         while line := file.readline(MAX_LINE_CHARACTERS):
             if len(line) == MAX_LINE_CHARACTERS:
                 raise InputError(
@@ -157,7 +169,8 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 def json_document(path: Path) -> Any:
     """The one JSON value in a file. pandas and others also give JSON Lines the name .json."""
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
+        with _opened(path) as file:
+            return json.load(file)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise InputError(f"it is not JSON: {error}") from error

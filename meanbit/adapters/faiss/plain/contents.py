@@ -1,6 +1,7 @@
 """The ids, metric and vectors of a plain FAISS index, whatever it is nested in."""
 
 import os
+import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from meanbit.adapters.faiss.plain.parts import (
     nested,
     read_with_parts,
 )
+from meanbit.adapters.files import SUFFIXES
 from meanbit.core.checks import Floats, Ids, Metric, as_ids, check_dim
 from meanbit.core.errors import InputError
 from meanbit.core.storage import file_version
@@ -65,9 +67,14 @@ def load_plain(path: Path, *, mapped: bool = False) -> Any:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (RuntimeError, MemoryError) as error:
+        with path.open("rb") as file:
+            if not re.fullmatch(rb"I\w\w\w", file.read(4)):  # How every FAISS index begins.
+                raise InputError(
+                    f"cannot read {path}: its format is unknown. Give a FAISS index, or vectors as "
+                    f"{', '.join(SUFFIXES)}"
+                ) from error
         raise InputError(
-            f"cannot read {path}: it is not a FAISS index, or is damaged or cut short. "
-            "A file of vectors needs its usual suffix, such as .npy or .csv"
+            f"cannot read {path}: this FAISS index is damaged, cut short, or from a newer FAISS"
         ) from error
 
 
