@@ -15,9 +15,10 @@ from meanbit.core.arrays.moments import Doubles
 from meanbit.core.checks import Floats, Metric, as_vectors, check_k
 from meanbit.core.errors import InputError
 from meanbit.core.space.fit import fit
+from meanbit.core.space.space import Space
 
 Grades: TypeAlias = Mapping[Hashable, float]
-Kind: TypeAlias = Literal["original", "corpus mean", "query mean"]
+Kind: TypeAlias = Literal["original", "corpus mean", "query mean", "query mean, whitened"]
 
 # With fewer judged queries than this, the bootstrap's interval is too narrow to act on.
 LEAST_QUERIES = 20
@@ -66,11 +67,12 @@ def compare_scores_in_batches(
 ) -> ScoreComparison:
     """The same over (ids, vectors) batches of a whole collection, of which `sample` is a part."""
     k = check_k(k)
-    space = fit(sample[unit(sample).any(1)], scores="centred", codec=None)
+    usable = sample[unit(sample).any(1)]
+    space = fit(usable, scores="centred", codec=None)
 
-    def centre(rows: Floats) -> Floats:
+    def centre(rows: Floats, within: Space = space) -> Floats:
         """A zero vector stays zero, and so scores 0 in every ranking."""
-        return space.transform.prepare(rows) * rows.any(1, keepdims=True)
+        return within.transform.prepare(rows) * rows.any(1, keepdims=True)
 
     asked = as_vectors(queries, space.dim, name="queries")
     if len(judgements) != len(asked):
@@ -90,6 +92,10 @@ def compare_scores_in_batches(
         others = (directions.sum(0) - directions) / np.float32(len(asked) - 1)
         centred = unit(directions - others)[judged]
         searches["query mean"] = ExactSearch(centred, k, lambda q, x: q @ centre(x).T)
+        white = fit(usable, scores="centred", codec=None, queries=asked[asked.any(1)], whiten=True)
+        searches["query mean, whitened"] = ExactSearch(
+            white.transform.project(centred), k, lambda q, x: q @ centre(x, white).T
+        )
 
     grades = [judgements[row] for row in judged]
     relevant = {name for each in grades for name, grade in each.items() if grade > 0}
@@ -164,7 +170,8 @@ def _recommend(rows: Sequence[RankingQuality], queries: int) -> tuple[Kind, str]
         )
     best = max(rows[1:], key=lambda row: row.gain.value)
     change = f"{best.gain.value:+.3f} ({best.gain.low:+.3f} to {best.gain.high:+.3f})"
-    flags = "--scores centred" + (" --queries FILE" if best.scores == "query mean" else "")
+    flags = "--scores centred" + " --whiten" * best.scores.endswith("whitened")
+    flags += " --queries FILE" * best.scores.startswith("query") or ", without --queries"
     if best.gain.low > 0:
         return best.scores, f"Centre on the {best.scores} ({flags}): nDCG changes by {change}."
     if best.gain.high < 0:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meanbit.core.analysis.forecast import forecast
-from meanbit.core.arrays.exact import lengths, recall, top_k
+from meanbit.core.arrays.exact import lengths, recall, top_k, unit
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import (
     Floats,
@@ -26,7 +26,7 @@ from meanbit.core.codecs.base import Training
 from meanbit.core.errors import InputError
 from meanbit.core.space.blocks import Block, block_means
 from meanbit.core.space.extent import common_length, is_lopsided, learn_gauges, usual_rows
-from meanbit.core.space.projection import Projection, keeping
+from meanbit.core.space.projection import Projection, keeping, whitening
 from meanbit.core.space.settings import check_settings
 from meanbit.core.space.space import Space
 from meanbit.core.space.transform import Transform, needs_direction, normalised
@@ -47,6 +47,7 @@ def fit(
     queries: ArrayLike | None = None,
     blocks: Sequence[Block] | None = None,
     projection: Projection | None = None,
+    whiten: bool = False,
     rotation: Literal["itq", "random"] = "itq",
     seed: int = 0,
 ) -> Space:
@@ -54,7 +55,10 @@ def fit(
 
     `scores="original"` keeps today's ranking and scores; `"centred"` replaces them with the cosine
     of centred vectors. Sample `queries` improve the codes, and under centred scores give queries
-    a mean of their own. `rotation` applies to the `rotated` codec.
+    a mean of their own. `whiten` lightly evens out the variances of centred vectors, which often
+    ranks better. `rotation` applies to the `rotated` codec.
+
+    `sample` and `queries` are (rows, dimensions). Bad rows or settings raise `InputError`.
     """
     whole = as_matrix(sample, name="sample")
     dim = whole.shape[1]
@@ -62,6 +66,8 @@ def fit(
     check_choice("rotation", rotation, ("itq", "random"))
     if blocks and scores != "centred":
         raise InputError("blocks change the scores, so they need scores='centred'")
+    if whiten and scores != "centred":
+        raise InputError("whitening changes the scores, so it needs `scores=centred`")
     parts, nonzero = tuple(blocks) if blocks else None, refuses_zero(scores)
     for part in chunks(len(whole), dim):
         as_vectors(whole[part], dim, nonzero=nonzero, name="sample", first_row=part.start)
@@ -93,6 +99,8 @@ def fit(
             # Queries keep their long mean, so any part of it that is cut off becomes noise.
             axes = keeping(transform.anchor, axes)
         transform = replace(transform, projection=projection, axes=axes)
+    if whiten:
+        transform = _whitened(transform, normal)
     # Signs keep no length, so they serve only rows as long as those that they were fitted to.
     if codec in SIGN_CODECS and not needs_direction(metric, scores) and not projection:
         transform = replace(transform, shell=common_length(rows, spread**0.5))
@@ -106,6 +114,18 @@ def fit(
     if is_lopsided(points, transform.anchor * (metric == "dot")):
         return replace(space, shortlist_share=_shortlist_share(space, rows, seed))
     return space
+
+
+def _whitened(transform: Transform, normal: Floats) -> Transform:
+    dim, centred = normal.shape[1], transform.centre(normal, transform.mean)
+    axes = np.eye(dim, dtype=np.float32) if transform.axes is None else transform.axes
+    if transform.query_mean is None and not transform.blocks:
+        # Queries lie to one side of the documents, mostly along the mean.
+        along = unit(transform.mean[None])
+        axes = axes - (axes @ along.T) @ along
+    projection = transform.projection or Projection("truncate", dim)
+    axes = whitening(centred @ axes.T) @ axes
+    return replace(transform, projection=projection, axes=axes, whiten=True)
 
 
 def _teaching(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from meanbit.core.space.space import Space
 
 VERSION = 2
-_NEW_IN_2 = {"gauges", "shell", "shortlist_share"}
+_NEW_IN_2 = {"gauges", "shell", "shortlist_share", "whiten"}
 MAX_BYTES = 1 << 30
 
 
@@ -40,6 +40,7 @@ def content(space: "Space") -> tuple[dict[str, Any], Arrays]:
     optional = {
         "shell": transform.shell and list(transform.shell),
         "shortlist_share": space.shortlist_share,
+        "whiten": transform.whiten,
     }
     settings |= {name: value for name, value in optional.items() if value}
     arrays = {
@@ -98,4 +99,5 @@ def _transform(settings: dict[str, Any], arrays: Arrays) -> Transform:
         centres_codes=settings["codec"] != "binary",
         gauges=take(arrays, "gauges", np.float32, None, width) if "gauges" in arrays else None,
         shell=(shortest, longest) if longest else None,
+        whiten=settings.get("whiten") is True,
     )

@@ -38,3 +38,11 @@ def keeping(direction: Floats, axes: Floats) -> Floats:
     """As many orthonormal rows as `axes`: `direction` first, then all but the last of them."""
     columns, signs = np.linalg.qr(np.vstack([direction, axes[:-1]]).T)
     return np.ascontiguousarray(columns.T * np.copysign(1, np.diag(signs))[:, None], np.float32)
+
+
+def whitening(centred: Floats) -> Floats:
+    """A symmetric matrix that evens out the variances a little. More than this ranks worse."""
+    variances, axes = principal_axes(second_moment(centred))
+    gains = (variances / variances.mean() + 0.3) ** (-1 / 8)
+    matrix: Floats = (axes.T * gains.astype(np.float32)) @ axes
+    return matrix

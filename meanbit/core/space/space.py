@@ -15,7 +15,7 @@ from meanbit.core.codecs.base import Codec
 from meanbit.core.codecs.signs import Signs
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space import format
-from meanbit.core.space.blocks import Block
+from meanbit.core.space.blocks import Block, block_columns
 from meanbit.core.space.projection import Projection
 from meanbit.core.space.transform import Transform
 from meanbit.core.storage import StrPath, digest, write_atomically
@@ -74,6 +74,10 @@ class Space:
         return self.transform.projection
 
     @property
+    def whiten(self) -> bool:
+        return self.transform.whiten
+
+    @property
     def width(self) -> int:
         """The columns of `documents` and `queries`."""
         return self.transform.geometry.dim + self.transform.geometry.euclid
@@ -123,6 +127,20 @@ class Space:
     def prepare_queries(self, queries: ArrayLike) -> Floats:
         return self.transform.prepare(self.check(queries, "queries"), queries=True)
 
+    def as_queries(self, documents: ArrayLike) -> Floats:
+        """Queries that score as these documents would against others, so that a duplicate gets 1.
+
+        Under centred scores with a query mean, a document that is given as a query does not.
+        """
+        rows = self.check(documents)
+        if self.scores == "original" or self.query_mean is None:
+            return rows
+        offsets, queries = self.normalise(rows) - self.mean, np.empty_like(rows)
+        for part in block_columns(self.blocks or [Block(self.dim)], self.dim):
+            queries[:, part] = _onto_sphere(self.query_mean[part], unit(offsets[:, part]))
+            queries[~rows[:, part].any(1), part] = 0
+        return queries
+
     def score(self, queries: ArrayLike, vectors: ArrayLike) -> Floats:
         """Exact (queries, vectors) scores."""
         return self.transform.compare(self.prepare_queries(queries), self.prepare(vectors))
@@ -157,10 +175,7 @@ class Space:
         self._need_inverse()
         rows = as_vectors(prepared, self.dim)
         if lengths is None:
-            # The one step from the mean, in the centred direction, that reaches the sphere.
-            lean = (rows @ self.mean)[:, None]
-            step: Floats = np.sqrt(lean**2 + 1 - self.mean @ self.mean) - lean
-            return rows * step + self.mean
+            return _onto_sphere(self.mean, rows)
         both = as_vectors(lengths, 2, name="lengths")
         return (rows * both[:, 1:] + self.mean) * both[:, :1]
 
@@ -239,9 +254,16 @@ class Space:
     def _need_inverse(self) -> None:
         if not self.invertible:
             raise InputError(
-                "only centred scores without blocks or a projection can be undone from two "
-                "lengths. Keep the original vectors"
+                "only centred scores without blocks, a projection or whitening can be undone from "
+                "two lengths. Keep the original vectors"
             )
+
+
+def _onto_sphere(start: Floats, directions: Floats) -> Floats:
+    """The unit vectors that lie from `start` in these unit directions."""
+    lean = (directions @ start)[:, None]
+    step: Floats = np.sqrt(lean**2 + 1 - start @ start) - lean
+    return directions * step + start
 
 
 def load(path: StrPath) -> Space:

@@ -45,6 +45,7 @@ class Transform:
     centres_codes: bool
     gauges: Floats | None = None  # See `extent.learn_gauges`.
     shell: tuple[float, float] | None = None  # The lengths that sign codes take rows to lie within.
+    whiten: bool = False  # `axes` then include the whitening, even if no projection was asked for.
 
     def __post_init__(self) -> None:
         for array in (self.mean, self.query_mean):
