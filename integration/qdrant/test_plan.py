@@ -1,7 +1,5 @@
 """What `plan` measures on Qdrant's engine, and the native setting that it prints."""
 
-import importlib
-
 import numpy as np
 import pytest
 from qdrant_client import models
@@ -12,6 +10,7 @@ from meanbit.adapters.qdrant.migration import costs
 from meanbit.adapters.qdrant.stored.schema import code_bits
 from meanbit.core.arrays.exact import recall, top_k, unit
 from meanbit.migrate import migrate, plan
+from meanbit.migrate.study import verdict
 
 DIM = 64
 EAGER = models.OptimizersConfigDiff(indexing_threshold=1, default_segment_number=1)
@@ -21,8 +20,7 @@ EAGER = models.OptimizersConfigDiff(indexing_threshold=1, default_segment_number
 def filled(real_engine, monkeypatch):
     """A collection whose vectors have no mean, so that there is nothing for us to gain."""
     monkeypatch.setattr(costs, "TRIAL_ROWS", 0)
-    planning = importlib.import_module("meanbit.migrate.commands.plan")
-    monkeypatch.setattr(planning, "WORTHWHILE_BYTES", -np.inf)
+    monkeypatch.setattr(verdict, "WORTHWHILE_BYTES", -np.inf)
     vectors = unit(np.random.default_rng(0).normal(size=(1700, DIM)).astype(np.float32))
     name, graph = real_engine.name(), models.HnswConfigDiff(ef_construct=32, full_scan_threshold=10)
     real_engine.client.create_collection(

@@ -1,9 +1,10 @@
 """Which adapter serves a STORE address or a client. Adapters are imported on first use.
 
-Each module named here has two functions:
+Each module named here has these functions:
 
     open_store(address: str, *, write: bool) -> Store    # the whole address, scheme included
     store_of(client: Any) -> Store                       # a plain or wrapped client
+    open_target(address: str, *, write: bool) -> tuple[Store, str]    # for a move; may be new
 
 With `write=False` the store must be left byte for byte as it was. An address that does not exist
 is an InputError, never a new empty store.
@@ -23,7 +24,7 @@ class Backend(NamedTuple):
     client_packages: tuple[str, ...]
 
 
-FILES = Backend("meanbit.adapters.faiss.migration.store", (), ("faiss", "numpy"))
+FILES = Backend("meanbit.adapters.faiss.migration.store", ("faiss",), ("faiss", "numpy"))
 BACKENDS = (
     Backend(
         "meanbit.adapters.qdrant.migration.store",
@@ -47,13 +48,35 @@ def open_store(store: Any, *, write: bool = False) -> Store:
         backend = _by_scheme(address)
         if backend is None and "://" in address:
             # The address is not repeated, since a URL can hold a password.
-            schemes = ", ".join(f"{scheme}:" for each in BACKENDS for scheme in each.schemes)
+            schemes = ", ".join(f"{scheme}:" for each in BACKENDS[:-1] for scheme in each.schemes)
             raise InputError(f"put the kind of store before the URL, one of: {schemes}")
         module = importlib.import_module((backend or FILES).module)
         opened: Store = module.open_store(address, write=write)
     else:
         opened = importlib.import_module(_by_client(store).module).store_of(store)
     return opened
+
+
+def open_target(address: str, *, write: bool) -> tuple[Store, str]:
+    """The store that a move goes to, and the target's name there if the address gives one."""
+    backend = _by_scheme(address)
+    assert backend is not None
+    opened: tuple[Store, str] = importlib.import_module(backend.module).open_target(
+        address, write=write
+    )
+    return opened
+
+
+def as_target(store: Any, to: str) -> str:
+    """`to`, with its scheme if it is a path for FAISS and the source is a database."""
+    if isinstance(store, str | os.PathLike):
+        backend, is_shard = _by_scheme(os.fsdecode(store)) or FILES, str(store).startswith("edge:")
+    else:
+        backend, is_shard = _by_client(store), type(store).__name__.endswith("Shard")
+    if backend is FILES:
+        return to.removeprefix("faiss:")
+    is_path = (os.sep in to and not is_shard) or to.endswith(".upgraded")
+    return f"faiss:{to}" if is_path and ":" not in to.partition(os.sep)[0] else to
 
 
 def _by_scheme(address: str) -> Backend | None:

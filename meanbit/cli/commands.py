@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(
     help="Centre embeddings and search them as 1-bit codes.\n\n"
-    "Start with diagnose, then plan. Exit status: 0 done, 1 a check failed, 2 bad input, "
+    "Start with upgrade, or with plan to change nothing yet. "
+    "Exit status: 0 done, 1 a check failed, 2 bad input, "
     "3 another failure.",
     no_args_is_help=True,
     add_completion=False,
@@ -34,15 +35,26 @@ Store = Annotated[
     str,
     Argument(
         metavar="STORE",
-        help="A vector file, a FAISS index, chroma:PATH_OR_URL, qdrant:PATH_OR_URL or edge:PATH.",
+        help="A vector file, a FAISS index or a framework's folder, "
+        "chroma:PATH_OR_URL, qdrant:PATH_OR_URL or edge:PATH.",
     ),
 ]
 Name = Annotated[
     str | None, _option("NAME", "The collection, if the store has several.", "--collection", "-c")
 ]
 Vector = Annotated[str | None, _option("NAME", "The named vector, if records have several.")]
-To = Annotated[str | None, _option("TARGET", "The target: a collection, chroma:PATH or a path.")]
-Queries = Annotated[Path | None, _option("FILE", "Vectors of real queries.")]
+To = Annotated[str | None, _option("TARGET", "The target: a collection, a path or another store.")]
+Queries = Annotated[Path | None, _option("FILE", "Real queries: vectors, or texts to embed.")]
+Model = Annotated[str | None, _option("NAME", "The Hugging Face model that embeds the queries.")]
+Embed = Annotated[str | None, _option("MODULE:FUNCTION", "Or a function from texts to vectors.")]
+AllowPickle = Annotated[bool, Option("--allow-pickle", help="Load LangChain's .pkl, for a move.")]
+InPlace = Annotated[bool, Option("--in-place", help="Add our vector to the source.")]
+Codec = Annotated[
+    str | None, _option("NAME", "allocated, rotated, binary-centred, binary or none.")
+]
+Rescore = Annotated[str | None, _option("TYPE", "float32, float16, int8 or none.")]
+Whiten = Annotated[bool, Option("--whiten", help="Lightly whiten centred scores.")]
+Copies = Annotated[int | None, _option("1|2", "On FAISS: 2 is faster, for twice the codes' RAM.")]
 Qrels = Annotated[Path | None, _option("FILE", "Relevance judgements, to compare nDCG.")]
 Recall = Annotated[float, _option("R", "The recall to reach.")]
 KeptRecall = Annotated[float | None, _option("R", "The recall to demand; else the migration's.")]
@@ -115,6 +127,49 @@ def options(
     pass
 
 
+@_command
+def upgrade(
+    store: Store,
+    collection: Name = None,
+    all: Annotated[bool, Option("--all", help="Every collection in the store.")] = False,
+    to: To = None,
+    scores: Annotated[str, _option(_SCORES, "Keep the scores, or centre them.")] = "original",
+    anyway: Annotated[bool, Option("--anyway", help="Even if the plan advises against.")] = False,
+    in_place: InPlace = False,
+    vector: Vector = None,
+    queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
+    recall: Recall = 0.95,
+    codec: Codec = None,
+    code_bytes: CodeBytes = None,
+    rescore: Rescore = None,
+    index: IndexType = None,
+    whiten: Whiten = False,
+    copies: Copies = None,
+    space: SpaceFile = None,
+    threshold: Threshold = None,
+    allow_pickle: AllowPickle = False,
+    workers: Workers = 1,
+    max_rate: MaxRate = None,
+    as_json: Json = False,
+) -> None:
+    """Plan, migrate, verify and switch, then show before and after."""
+
+
+@_command
+def finish(
+    store: Store,
+    collection: Name = None,
+    yes: Annotated[bool, Option("--yes", help="Remove what is listed.")] = False,
+    to: To = None,
+    vector: Vector = None,
+    allow_pickle: AllowPickle = False,
+    as_json: Json = False,
+) -> None:
+    """End a migration for good, and clear up what the way back needed."""
+
+
 @app.command()
 def demo(
     texts: Annotated[int, _option("N", "How many docstrings to embed.")] = 5000,
@@ -150,6 +205,8 @@ def evaluate(
     collection: Name = None,
     vector: Vector = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     qrels: Qrels = None,
     scores: Annotated[str, _option(_SCORES, "The ranking that recall is judged by.")] = "original",
     recall: Recall = 0.95,
@@ -175,16 +232,20 @@ def evaluate(
 def plan(
     store: Store,
     collection: Name = None,
+    to: To = None,
     vector: Vector = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     qrels: Qrels = None,
     recall: Recall = 0.95,
     k: K = 10,
     threshold: Threshold = None,
+    allow_pickle: AllowPickle = False,
     report: Report = None,
     as_json: Json = False,
 ) -> None:
-    """Compare this store's options and recommend one. Writes nothing."""
+    """Forecast RAM, query time, disk and recall, and say whether to migrate. Writes nothing."""
 
 
 @_command
@@ -195,24 +256,27 @@ def migrate(
     ],
     collection: Name = None,
     to: To = None,
-    in_place: Annotated[bool, Option("--in-place", help="Add our vector to the source.")] = False,
+    in_place: InPlace = False,
     vector: Vector = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     recall: Recall = 0.95,
-    codec: Annotated[
-        str | None, _option("NAME", "allocated, rotated, binary-centred, binary or none.")
-    ] = None,
+    codec: Codec = None,
     code_bytes: CodeBytes = None,
-    rescore: Annotated[str | None, _option("TYPE", "float32, float16, int8 or none.")] = None,
+    rescore: Rescore = None,
     index: IndexType = None,
+    whiten: Whiten = False,
+    copies: Copies = None,
     space: SpaceFile = None,
     threshold: Threshold = None,
+    allow_pickle: AllowPickle = False,
     workers: Workers = 1,
     max_rate: MaxRate = None,
     refit: Annotated[bool, Option("--refit", help="Replace an upgraded source's mean.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Upgrade a collection. Run it again to resume or catch up."""
+    """Make the upgraded copy. Run it again to resume or catch up."""
 
 
 @_command
@@ -222,7 +286,10 @@ def verify(
     to: To = None,
     vector: Vector = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     recall: KeptRecall = None,
+    allow_pickle: AllowPickle = False,
     workers: Workers = 1,
     max_rate: MaxRate = None,
     as_json: Json = False,
@@ -238,8 +305,11 @@ def cutover(
     vector: Vector = None,
     alias: Annotated[str | None, _option("NAME", "The alias to point at the target.")] = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     recall: KeptRecall = None,
     changes: Changes = None,
+    allow_pickle: AllowPickle = False,
     workers: Workers = 1,
     max_rate: MaxRate = None,
     as_json: Json = False,
@@ -278,6 +348,8 @@ def tune(
     to: To = None,
     vector: Vector = None,
     queries: Queries = None,
+    model: Model = None,
+    embed: Embed = None,
     recall: Recall = 0.95,
     k: K = 10,
     as_json: Json = False,

@@ -1,8 +1,9 @@
 """What the steps of a migration say, as parts."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, astuple
 from datetime import timedelta
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -21,12 +22,16 @@ from meanbit.cli.views import (
 from meanbit.migrate.reports import (
     Changes,
     Choice,
+    Figures,
+    Finish,
     MigrationReport,
     Plan,
     Recall,
     Status,
     SwitchReport,
     TuningReport,
+    Upgrade,
+    Upgrades,
     Verification,
 )
 from meanbit.migrate.state.commands import Step
@@ -37,6 +42,21 @@ _CHECKS = {True: "passed", False: "FAILED", None: "unknown"}
 @view.register
 def _(plan: Plan) -> Iterator[Part]:
     yield title(plan.source, plan.rows, plan.dim, plan.metric)
+    yield Text(plan.advice, "advice")
+    after = "after" if plan.should_migrate or plan.instead else "if migrated"
+    yield from _before_and_after(plan.before, plan.after, f"{after}, forecast")
+    yield Text("Steps", "heading")
+    if plan.should_migrate and plan.command:
+        yield Text("meanbit upgrade does these for you, up to the switch.")
+    for number, step in enumerate(plan.steps, 1):
+        yield from _step(step, f"{number}. ")
+    if plan.command:
+        yield Text(
+            f"Migrating should take about {_duration(plan.seconds)} and {decimal(plan.own_peak_ram)} "
+            f"of RAM. The store needs up to {decimal(plan.peak_disk)} of disk meanwhile."
+        )
+    yield from warnings(plan.notices)
+    yield Text("The vectors", "heading")
     yield from diagnosis_parts(plan.diagnosis)
     yield Text(plan.diagnosis.advice, "advice")
     yield Text(f"Options, for a recall of {plan.recall_target:g}", "heading")
@@ -65,20 +85,42 @@ def _(plan: Plan) -> Iterator[Part]:
     if plan.checks:
         yield Text("Checks", "heading")
         yield Table((), [(c.name, f"{_CHECKS[c.ok]}: {c.detail}") for c in plan.checks])
-    yield Text(plan.advice, "advice")
-    if plan.should_migrate:
-        yield Text(
-            f"It should take about {_duration(plan.seconds)}, with a peak of "
-            f"{decimal(plan.peak_ram)} of RAM and {decimal(plan.peak_disk)} of disk."
-        )
-    yield from warnings(plan.notices)
-    if plan.steps:
-        yield Text("Steps", "heading")
-        for number, step in enumerate(plan.steps, 1):
-            yield from _step(step, f"{number}. ")
-    if plan.command:
-        yield Text("Next" if plan.should_migrate else "To migrate all the same", "heading")
-        yield Text(plan.command, "command")
+
+
+@view.register
+def _(report: Upgrade) -> Iterator[Part]:
+    took = f" in {_duration(report.seconds)}" if report.seconds else ""
+    yield Text(f"{_route(report.source, report.target)}: {report.outcome}{took}", "title")
+    if report.advice:
+        yield Text(report.advice, "advice")
+    yield from warnings(report.notices)
+    yield from cutoff_parts(report.thresholds)
+    after = "after, measured" if report.target else "after, forecast"
+    yield from _before_and_after(report.before, report.after, after)
+    if report.steps:
+        yield Text("Next", "heading")
+        yield from (part for step in report.steps for part in _step(step))
+    if report.line:
+        yield Text("The line to change in your application", "heading")
+        yield Text(report.line, "command")
+
+
+@view.register
+def _(report: Upgrades) -> Iterator[Part]:
+    for each in report.collections:
+        yield from view(each)
+        yield Text("")
+
+
+@view.register
+def _(report: Finish) -> Iterator[Part]:
+    outcome = (
+        "nothing to remove" if not report.removes else "removed" if report.done else "would remove"
+    )
+    yield Text(f"{report.source}: {outcome}", "title")
+    yield from (Text(f"- {each}") for each in report.removes)
+    yield from warnings(report.gives_up)
+    yield from _next(report.next_step)
 
 
 @view.register
@@ -144,6 +186,24 @@ def _(report: TuningReport) -> Iterator[Part]:
     yield Text(f"{report.collection}: {outcome} a recall of {report.recall_target:g}", "title")
     yield _facts(before=_recall(report.before), after=_recall(report.after))
     yield from warnings(report.notices)
+
+
+def _before_and_after(before: Figures | None, after: Figures | None, name: str) -> Iterator[Part]:
+    sides = [(label, side) for label, side in (("before", before), (name, after)) if side]
+    shown: dict[str, Callable[[Any], str]] = {
+        "RAM": decimal,
+        "one search": lambda time: f"{time:.3g} ms",
+        "disk": decimal,
+        "recall": "{:.3f}".format,
+    }
+    columns = [astuple(side) for _, side in sides]
+    rows = [
+        (label, *("" if value is None else show(value) for value in values))
+        for (label, show), *values in zip(shown.items(), *columns, strict=True)
+        if any(value is not None for value in values)
+    ]
+    if rows:
+        yield Table(("", *(label for label, _ in sides)), rows)
 
 
 def _charts(plan: Plan) -> Iterator[Part]:

@@ -9,7 +9,7 @@ _URL_KEY = re.compile(r"([?&][\w-]{0,40}(?:key|token|secret|password)=)[^\s&'\")
 _SECRET_NAME = re.compile(r"API_?KEY|(?:^|_)TOKEN$|PASSWORD|SECRET|CREDENTIALS$", re.IGNORECASE)
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _OPTION = re.compile(
-    r"`(alias|changes|code_bytes|codec|collection|index|rescore|scores|to|vector)(?:=([^`]+))?`"
+    r"`(alias|allow_pickle|changes|code_bytes|codec|collection|copies|index|rescore|scores|to|vector)(?:=([^`]+))?`"
 )
 # Hiding a shorter value would blank out ordinary words and numbers.
 _SHORTEST_SECRET = 8

@@ -90,6 +90,18 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Figures:
+    """A collection as its users run it. None: not known."""
+
+    ram: int | None
+    """Bytes, of the whole process. For a server, the collection's share of it."""
+    milliseconds: float | None
+    """For one search."""
+    disk: int | None
+    recall: float | None
+
+
+@dataclass(frozen=True)
 class Plan:
     source: str
     rows: int
@@ -104,10 +116,21 @@ class Plan:
     """The label of a choice."""
     should_migrate: bool
     advice: str
+    before: Figures
+    after: Figures | None
+    """With the native setting if that is recommended, and else once a migration is finished."""
+    layout: Layout | None
+    """Of the migration that `command` makes."""
+    target: str | None
+    """Its target. None: in place."""
+    instead: list[str]
+    """The steps of a recommended native setting."""
     checks: list[Check]
     peak_ram: int
     """In the store, while source and target both exist."""
     peak_disk: int
+    own_peak_ram: int
+    """Of the process that migrates."""
     seconds: float
     notices: list[str]
     thresholds: Cutoffs | None
@@ -196,6 +219,42 @@ class TuningReport:
     before: Recall
     after: Recall
     notices: list[str]
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    source: str
+    ok: bool
+    outcome: str
+    """One of "upgraded", "ready to switch", "upgraded already", "left alone" and "refused"."""
+    advice: str
+    """Why it was left alone or refused."""
+    target: str | None = None
+    before: Figures | None = None
+    after: Figures | None = None
+    """Measured, unless it was left alone."""
+    line: str = ""
+    """What to change in the application."""
+    steps: list[str] = field(default_factory=list)
+    thresholds: Cutoffs | None = None
+    notices: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Upgrades:
+    ok: bool
+    collections: list[Upgrade]
+
+
+@dataclass(frozen=True)
+class Finish:
+    source: str
+    done: bool
+    """Whether it has acted, or only listed."""
+    removes: list[str]
+    gives_up: list[str]
+    next_step: str
 
 
 class Refused(CheckFailed):

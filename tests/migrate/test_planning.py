@@ -12,7 +12,8 @@ def by_label(made):
 
 
 def test_a_plan_writes_nothing_and_its_command_names_a_free_target(tmp_path, cone, monkeypatch):
-    monkeypatch.setattr("meanbit.migrate.commands.plan.WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr("meanbit.migrate.study.verdict.WORTHWHILE_BYTES", -np.inf)
+    monkeypatch.setattr("meanbit.migrate.study.verdict.SLOWER", np.inf)
     source = tmp_path / "my docs.npy"
     np.save(source, cone(2000, 64))
     (tmp_path / "my docs.upgraded").write_text("taken")

@@ -82,3 +82,10 @@ def is_missing_from_graph(error: Exception) -> bool:
 def is_storage_failure(error: Exception) -> bool:
     """As on a full disk. The engine may be left inside a transaction that it never ends."""
     return any(sign in str(error) for sign in ("Error in compaction", "Database error"))
+
+
+def segment_ids(folder: Path, collection: str) -> list[str]:
+    """A collection's graph is in a folder that has one of these names."""
+    with closing(connect(folder, "mode=ro")) as database:
+        found = database.execute("select id from segments where collection = ?", (collection,))
+        return [str(UUID(each)) for (each,) in found]

@@ -13,18 +13,31 @@ from meanbit.adapters.contract.collection import (
     Description,
     InPlace,
     Part,
+    Relabelled,
     Rounding,
     ScoreScale,
+    Spare,
     Tunable,
     TunedByCandidates,
     TunesItself,
 )
 from meanbit.adapters.contract.layout import Assessment, Capabilities, Check, Layout, Option
 from meanbit.adapters.contract.records import Batch, Id
-from meanbit.adapters.contract.store import Aliases, Folders, Move, Notes, NotFound, Renames, Store
+from meanbit.adapters.contract.store import (
+    Aliases,
+    Application,
+    Folders,
+    Move,
+    Notes,
+    NotFound,
+    Removal,
+    Renames,
+    Store,
+)
 
 __all__ = [
     "Aliases",
+    "Application",
     "Assessment",
     "Batch",
     "Capabilities",
@@ -40,9 +53,12 @@ __all__ = [
     "Notes",
     "Option",
     "Part",
+    "Relabelled",
+    "Removal",
     "Renames",
     "Rounding",
     "ScoreScale",
+    "Spare",
     "Store",
     "Tunable",
     "TunedByCandidates",

@@ -11,6 +11,7 @@ import numpy as np
 from meanbit.adapters.contract.layout import Layout
 from meanbit.adapters.contract.records import Batch, Id
 from meanbit.core.checks import Floats, Metric
+from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
 
 
@@ -101,6 +102,17 @@ class InPlace(Part, ABC):
         """
 
 
+class Spare(Part, ABC):
+    """For an upgraded collection that still holds something which only the way back needs."""
+
+    what: str
+    given_up: str
+    """As a sentence."""
+
+    @abstractmethod
+    def drop(self) -> None: ...
+
+
 class Collection(ABC):
     """One vector of one collection, plain or upgraded. Reads never show anything of ours."""
 
@@ -117,12 +129,15 @@ class Collection(ABC):
     """Set, with `space`, if the collection is upgraded."""
     tuning: Tunable | None = None
     in_place: InPlace | None = None
+    spare: Spare | None = None
     scale = ScoreScale()
     rounding = Rounding()
     lossy: str = ""
     """If reads give only approximations of the originals: a sentence that says so."""
     max_batch: int = 4096
     """The most records in one read or write."""
+    is_exact: bool = False
+    """Whether `search` compares the query with every vector."""
     fast_reads: bool = False
     """Whether reading is so cheap that every vector is checked before the first write."""
 
@@ -156,6 +171,14 @@ class Collection(ABC):
         Use the wrapper's path if there is a Space, else the backend's own search.
         `candidates` overrides the stored number for this call.
         """
+
+    def ask(self, query: Floats, k: int) -> None:
+        """To be timed: one search, with all that an application gets by default."""
+        self.search(query[None], k)
+
+    def look_up(self, ids: Sequence[Id]) -> None:
+        """To be timed: what a search that returns these hits does beside finding them."""
+        return
 
     def describe(self) -> Description:
         """Read afresh."""
@@ -193,3 +216,35 @@ class Collection(ABC):
         `index` follows a full pass: also build or await indexes, and let searches use our vector.
         """
         return
+
+
+class Relabelled(Collection):
+    """Another collection's vectors under other ids. It can be read only, unless it says more."""
+
+    def __init__(self, inner: Collection) -> None:
+        self.inner = inner
+        self.name, self.identity, self.vector = inner.name, inner.identity, inner.vector
+        self.dim, self.metric, self.scale = inner.dim, inner.metric, inner.scale
+        self.space, self.layout, self.tuning = inner.space, inner.layout, inner.tuning
+        self.rounding, self.lossy = inner.rounding, inner.lossy
+        self.max_batch, self.is_exact = inner.max_batch, inner.is_exact
+
+    @abstractmethod
+    def outer_id(self, key: Id) -> Id: ...
+
+    def count(self) -> int:
+        return self.inner.count()
+
+    def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
+        return [
+            list(map(self.outer_id, hits)) for hits in self.inner.search(queries, k, candidates)
+        ]
+
+    def ask(self, query: Floats, k: int) -> None:
+        self.inner.ask(query, k)
+
+    def write(self, encoded: Any) -> None:
+        raise InputError(f"a move never changes its source, {self.name}")
+
+    def delete(self, ids: Sequence[Id]) -> None:
+        self.write(ids)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from meanbit.core.checks import Floats, Ids, Scores, check_choice
+from meanbit.core.checks import Floats, Ids, Scores, check_choice, check_count
 from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
+
+RUNTIME = {"meanbit's compiler": 112_000_000}
+"""What a process takes for scanning codes itself, however few."""
 
 
 class Capabilities(NamedTuple):
@@ -19,6 +22,7 @@ class Capabilities(NamedTuple):
     rescores: tuple[str, ...] = ("float32",)
     indexes: tuple[str, ...] = ()
     """Indexes or quantizations of its own that can hold our sign codes."""
+    most_copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class Layout:
     rescore: str | None = None
     """Either "float32", "float16", "int8" or "none"."""
     index: str | None = None
+    whiten: bool | None = None
+    copies: int | None = None
+    """Of each code. A complete layout has None for one, as it has for no whitening."""
 
     def completed(self, able: Capabilities) -> "Layout":
         """With a codec and a rescore type, or an error for choices that do not go together."""
@@ -56,7 +63,21 @@ class Layout:
             raise InputError("`scores=original` with `codec=none` changes nothing. Choose a codec")
         if codec == "none" and (self.code_bytes is not None or rescore != "float32"):
             raise InputError("`code_bytes` and `rescore` apply to codes. Choose a `codec`")
-        return Layout(self.scores, codec, self.code_bytes, rescore, self.index)
+        if self.whiten and self.scores != "centred":
+            raise InputError("whitening changes the scores, so it needs `scores=centred`")
+        copies = check_count("`copies`", 1 if self.copies is None else self.copies, 1, 2)
+        if copies > able.most_copies or (copies > 1 and (self.index or "none" in (codec, rescore))):
+            raise InputError("`copies` applies to a FAISS target's rescored codes. Leave it out")
+        extras = self.whiten or None, copies if copies > 1 else None
+        return Layout(self.scores, codec, self.code_bytes, rescore, self.index, *extras)
+
+    @staticmethod
+    def of(space: Space, rescore: str, index: str | None = None, copies: int = 1) -> "Layout":
+        size, extras = (
+            space.code_bytes or None,
+            (space.whiten or None, copies if copies > 1 else None),
+        )
+        return Layout(space.scores, space.codec or "none", size, rescore, index, *extras)
 
 
 TrialSearch = Callable[[Floats, int, int], tuple[Ids, float]]
@@ -72,7 +93,7 @@ class Option:
     label: str
     layout: Layout | None
     ram: Mapping[str, int]
-    """Bytes for the whole collection by part: "codes", "side data", "graph", "originals".
+    """Bytes for the whole process by part: "program", "codes", "graph", "originals" and so on.
 
     Leave out the Space's shared matrix, which the plan adds.
     """
@@ -95,8 +116,12 @@ class Option:
     """In a code, for each dimension. Native settings and ours are compared at the same number."""
     searching: Callable[[int, int], str] | None = None
     """For a native setting: the arguments of a search, given its candidates and its k."""
-    last_step: str = ""
-    """What to do once the migration has proved itself, as a sentence."""
+    finished: Mapping[str, int] = field(default_factory=dict)
+    """The parts of `ram` and `disk` that `finish` frees."""
+    scans_itself: bool = False
+    """Whether our own `Index` searches it."""
+    looked_up: Literal["hits", "candidates"] = "hits"
+    """The records that a search gets from the store, if the codes are scanned by us."""
 
 
 @dataclass(frozen=True)

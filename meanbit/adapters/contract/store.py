@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from meanbit.adapters.contract.collection import Collection, Description, Part
 from meanbit.adapters.contract.layout import Assessment, Layout, Option
+from meanbit.adapters.contract.portable import Dialect
 from meanbit.adapters.keyvalue import KeyValue
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
@@ -42,6 +43,15 @@ class Move:
     """On rollback, the `identity` of `Folders.restore_point`, if writes were carried back to it."""
 
 
+class Application(NamedTuple):
+    """What it takes to measure a collection as its users run it."""
+
+    program: str
+    """Python that defines `search(query)`, for a NumPy vector."""
+    paths: list[Path]
+    """What the collection takes on disk."""
+
+
 class Notes(Part, ABC):
     """Small texts kept with a target, outside its records, even before it exists."""
 
@@ -55,6 +65,26 @@ class Notes(Part, ABC):
         A store with no bounds, as files are, lists those beside the collection `near`.
         """
         return []
+
+    def tidy(self, to: str) -> None:
+        """Remove what held these notes, which are all gone."""
+        return
+
+    def are_needed(self, move: Move) -> bool:
+        """Whether applications go by this migration's state, so that it must outlast `finish`."""
+        return False
+
+
+class Removal(Part, ABC):
+    """For a store in which `finish` can delete a collection that no longer serves."""
+
+    @abstractmethod
+    def describe(self, identity: str, *, is_target: bool) -> str | None:
+        """Such as "the collection docs-v1". None if it is gone, or is to stay."""
+
+    @abstractmethod
+    def remove(self, identity: str) -> None:
+        """With all that we keep for it, except a migration's notes. Safe to repeat."""
 
 
 class Folders(Part, ABC):
@@ -100,8 +130,8 @@ class Renames(Part, ABC):
     """For a store that switches by two renames, with a gap between them."""
 
     @abstractmethod
-    def set_aside(self, move: Move) -> list[Collection]:
-        """Those that took the name in the gap, and hold records which must be merged."""
+    def set_aside(self, move: Move, *, empty: bool = False) -> list[Collection]:
+        """Those that took the name in the gap, and hold records to merge or may be `empty`."""
 
 
 class Store(ABC):
@@ -113,8 +143,15 @@ class Store(ABC):
     folders: Folders | None = None
     aliases: Aliases | None = None
     renames: Renames | None = None
+    removal: Removal | None = None
+    dialect: Dialect | None = None
+    """With one, collections can be moved to and from other backends."""
+    has_other_users: bool = True
+    """Whether an application may be writing here while we are."""
+    chooses_target: bool = False
+    """Whether applications look for a target under the first name that `assess` offers."""
     scheme: str = ""
-    """The one scheme, such as "chroma", by which a target may name another store of this kind."""
+    """The scheme, such as "chroma", of the other stores that its own `destination` opens."""
     names_collections: bool = True
     """False where an address alone means one collection."""
     threads: bool = False
@@ -149,6 +186,27 @@ class Store(ABC):
     @abstractmethod
     def exists(self, name: str) -> bool:
         """Whether `open` would find this, without opening it. Notes alone do not count."""
+
+    def names(self) -> list[str]:
+        """Of the collections, without those that a migration is filling or has retired."""
+        return []
+
+    def with_documents(
+        self, collection: Collection, *, create: bool, allow_pickle: bool
+    ) -> Collection:
+        """For a move: with the documents that are kept beside it, or that are to be created."""
+        return collection
+
+    def name_in_a_move(self, collection: Collection) -> str:
+        return collection.name
+
+    def application(self, collection: Collection) -> Application | None:
+        """None if no other process can open it by itself, or it would not hold the data."""
+        return None
+
+    def line_to_change(self, move: Move) -> str:
+        """The Python by which an application opens the target."""
+        return ""
 
     def destination(self, to: str, *, write: bool) -> tuple["Store", str]:
         """The store that holds TARGET, and its name there. The caller closes another store.

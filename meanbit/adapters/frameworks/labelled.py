@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import faiss
 import numpy as np
 from filelock import FileLock
 
@@ -16,6 +17,7 @@ from meanbit.adapters.frameworks.rows import read_rows, same_ids, write_rows, wr
 from meanbit.core.checks import Floats
 from meanbit.core.command_line import command
 from meanbit.core.errors import InputError
+from meanbit.core.index import Index
 
 _PLAIN_SUFFIXES = {documents.LANGCHAIN: ".faiss", documents.LLAMAINDEX: ".json"}
 
@@ -79,6 +81,11 @@ class LabelledIndex:
     def vectors(self) -> Floats:
         """In the order of `names`."""
         return self.index.reconstruct_batch(np.array(list(self.names), np.int64))
+
+    @staticmethod
+    def is_plain(index: Any, space: Any, scores: Any) -> bool:
+        ours = isinstance(index, LabelledIndex | UpgradedIndex | Index)
+        return space is None and scores is None and not ours and isinstance(index, faiss.Index)
 
     @classmethod
     def load(cls, asked: Path, suffix: str, check_source: bool) -> Loaded:

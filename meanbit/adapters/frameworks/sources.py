@@ -13,6 +13,7 @@ from meanbit.adapters.faiss.migration.upgraded_collection import UpgradedCollect
 from meanbit.adapters.faiss.plain.contents import contents_of_file
 from meanbit.adapters.faiss.stored import documents
 from meanbit.adapters.faiss.stored.documents import INDEX_SUFFIX, documents_of, first_index
+from meanbit.adapters.faiss.stored.saving import is_upgraded, read_index
 from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
 from meanbit.core.arrays.sketch import close_rows
 from meanbit.core.checks import chunks
@@ -71,6 +72,20 @@ def source_of(index: Path, asked: Path, suffix: str) -> Path:
     if source == asked.resolve() and not documents_of(source):
         return asked  # It may be a link, with the documents beside it.
     return source if source and not documents_of(source) else first.with_suffix(suffix)
+
+
+def is_not_upgraded_yet(asked: Path) -> bool:
+    """Whether the plain store is the live one, as nothing has taken over from it."""
+    if not asked.is_file() or is_upgraded(asked):
+        return False
+    if not (index := find_index(asked)).exists():
+        return True
+    made = _migration_to(index)
+    if made.source is None or made.cut_over or documents_of(index):
+        return False
+    return made.undone or not (
+        is_upgraded(index) and holds_source(read_index(index), asked, whole=True)
+    )
 
 
 def refuse_if_retired(index: Path) -> None:

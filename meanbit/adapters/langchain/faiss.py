@@ -16,7 +16,7 @@ from langchain_core.embeddings import Embeddings
 from meanbit.adapters.faiss.stored.documents import LANGCHAIN, documents_of
 from meanbit.adapters.frameworks.labelled import LabelledIndex
 from meanbit.adapters.frameworks.relevance import is_centred, score_scale
-from meanbit.adapters.frameworks.sources import live_after_rollback
+from meanbit.adapters.frameworks.sources import is_not_upgraded_yet, live_after_rollback
 from meanbit.adapters.frameworks.values import check_metadata
 from meanbit.adapters.langchain import _internals
 from meanbit.adapters.langchain.relevance import BoundedRelevance
@@ -28,8 +28,18 @@ _internals.check(langchain_faiss.FAISS)
 class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     """Takes LangChain's arguments. A plain index is upgraded by `space=` or `scores=`.
 
+    Without either, a plain index or folder gives LangChain's own store, so this class can be
+    deployed before the data is upgraded.
+
     Adding under an id that exists replaces that document, and deleting never renumbers.
     """
+
+    def __new__(
+        cls, embedding_function: Any = None, index: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if LabelledIndex.is_plain(index, kwargs.pop("space", None), kwargs.pop("scores", None)):
+            return langchain_faiss.FAISS(embedding_function, index, *args, **kwargs)
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -66,7 +76,8 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
     ) -> Self:
         pairs = list(zip(texts, embeddings, strict=True))
         plain = langchain_faiss.FAISS.from_embeddings(pairs, embedding, **kwargs)
-        _check_documents(_documents(plain))
+        if not LabelledIndex.is_plain(plain.index, space, scores):
+            _check_documents(_documents(plain))
         return cls(
             embedding,
             plain.index,
@@ -164,6 +175,8 @@ class FAISS(BoundedRelevance, langchain_faiss.FAISS):
             )
 
         asked = _plain_path(folder_path, index_name)
+        if check_source and is_not_upgraded_yet(asked):
+            return load_plain(asked, io_flags=io_flags, **kwargs)
         live = live_after_rollback(asked, LANGCHAIN) if check_source else None
         if live and not documents_of(live):
             return load_plain(live, io_flags=io_flags, **kwargs)

@@ -26,6 +26,7 @@ from pydantic import PrivateAttr
 from meanbit.adapters.faiss.stored.documents import ID_MAP, LLAMAINDEX, beside
 from meanbit.adapters.frameworks.labelled import LabelledIndex, saved_plainly
 from meanbit.adapters.frameworks.rows import written_since
+from meanbit.adapters.frameworks.sources import is_not_upgraded_yet
 from meanbit.adapters.frameworks.values import check_metadata
 from meanbit.adapters.llamaindex import _internals
 from meanbit.adapters.llamaindex.queries import mmr_settings, similarities
@@ -37,12 +38,21 @@ _INDEX_STORE_START = b'{"index_store/data"'
 class FaissVectorStore(llama_faiss.FaissVectorStore):
     """It also replaces LlamaIndex's FaissMapVectorStore, and adds filters, deletes and MMR.
 
-    A plain index is upgraded by `space=` or `scores=`.
+    A plain index is upgraded by `space=` or `scores=`. Without either, a plain index or folder
+    gives LlamaIndex's own store, so this class can be deployed before the data is upgraded.
     """
 
     _held: LabelledIndex = PrivateAttr()
     # Each node's document and metadata. Nodes from before the upgrade have none until learnt.
     _details: dict[str, tuple[str | None, Any]] = PrivateAttr(default_factory=dict)
+
+    def __new__(cls, faiss_index: Any = None, space: Any = None, scores: Any = None) -> Any:
+        if not LabelledIndex.is_plain(faiss_index, space, scores):
+            return super().__new__(cls)
+        mapped = isinstance(faiss_index, faiss.IndexIDMap | faiss.IndexIDMap2)
+        return (llama_faiss.FaissMapVectorStore if mapped else llama_faiss.FaissVectorStore)(
+            faiss_index
+        )
 
     def __init__(self, faiss_index: Any, space: Any = None, scores: Any = None) -> None:
         held = faiss_index
@@ -192,9 +202,12 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
         cls, persist_path: str, fs: Any = None, *, check_source: bool = True
     ) -> Self:
         """`check_source=False` opens it even after a rollback, or a later plain save."""
-        held, rows, path, source = LabelledIndex.load(
-            _local(persist_path, fs), LLAMAINDEX, check_source
-        )
+        if is_not_upgraded_yet(asked := _local(persist_path, fs)) and check_source:
+            mapped = asked.with_name(ID_MAP).exists()
+            kind: Any = llama_faiss.FaissMapVectorStore if mapped else llama_faiss.FaissVectorStore
+            plain: Self = kind.from_persist_path(persist_path, fs)
+            return plain
+        held, rows, path, source = LabelledIndex.load(asked, LLAMAINDEX, check_source)
         store = cls(held)
         if rows is not None:
             held.label({number: row[0] for number, row in rows.items()})

@@ -13,6 +13,7 @@ from qdrant_client import AsyncQdrantClient, QdrantClient
 
 from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.qdrant.api import Api, BlockingClient, is_shard
+from meanbit.adapters.qdrant.migration.dialect import point_id
 from meanbit.adapters.qdrant.migration.quantization import best_quantization
 from meanbit.adapters.qdrant.stored import added_vector
 from meanbit.adapters.qdrant.stored.export import as_arrays
@@ -39,6 +40,7 @@ __all__ = [
     "downgrade",
     "drop_original_graph",
     "export_transform",
+    "point_id",
     "rebuild",
     "repair",
     "restore_original_graph",

@@ -17,6 +17,7 @@ from meanbit.migrate.records.merge import Merged, Policy, merge
 from meanbit.migrate.reports import Changes, OnProgress, Recall, Refused, SwitchReport
 from meanbit.migrate.state.saved import Phase, kept_queries
 from meanbit.migrate.state.session import Session, open_session
+from meanbit.migrate.study.questions import Embed, as_queries
 
 ROUNDS = 3
 POLICIES = (None, "carry", "discard")
@@ -30,8 +31,11 @@ def cutover(
     vector: str | None = None,
     alias: str | None = None,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     recall: float | None = None,
     changes: Policy = None,
+    allow_pickle: bool = False,
     max_rate: float | None = None,
     workers: int = 1,
     progress: OnProgress = None,
@@ -42,6 +46,7 @@ def cutover(
     `alias` names the alias to switch, where the backend has aliases. For `changes`, see `rollback`.
     """
     check_choice("changes", changes, POLICIES)
+    queries = as_queries(queries, model, embed)
     with open_session(
         store,
         collection,
@@ -49,11 +54,13 @@ def cutover(
         to,
         write=True,
         queries=queries,
+        allow_pickle=allow_pickle,
         progress=progress,
         max_rate=max_rate,
         workers=workers,
     ) as session:
         state = session.state
+        session.refuse_if_finished()
         goal = check_recall(state.recall if recall is None else recall)
         if state.phase not in (Phase.COPIED, Phase.CUTTING_OVER, Phase.CUT_OVER):
             raise CheckFailed(f"this migration is {state.phase}. {session.commands.next_step()}")

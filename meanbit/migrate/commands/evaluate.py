@@ -17,6 +17,7 @@ from meanbit.migrate.commands.diagnose import (
 )
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.study.queries import judged_ranking, load_queries
+from meanbit.migrate.study.questions import Embed, as_queries
 from meanbit.migrate.study.sample import checked_vectors, sample
 
 
@@ -26,6 +27,8 @@ def evaluate(
     *,
     vector: str | None = None,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     qrels: Any = None,
     scores: Scores = "original",
     k: int = 10,
@@ -41,6 +44,7 @@ def evaluate(
     """
     if space is not None and not isinstance(space, Space):
         space = load(space)
+    queries = as_queries(queries, model, embed)
     with opened_to_read(store, collection, vector, progress) as (source, pace):
         asked = load_queries(queries, source)
         drawn = sample(source, forecast_rows(source.dim), pace)

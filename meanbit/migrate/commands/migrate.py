@@ -12,12 +12,14 @@ from meanbit.core.errors import CheckFailed, InputError
 from meanbit.core.recall.effort import check_recall
 from meanbit.core.space.space import Space, load
 from meanbit.core.storage import StrPath
+from meanbit.migrate.commands.plan import usual_target
 from meanbit.migrate.history import rules
 from meanbit.migrate.history.discover import place_of
 from meanbit.migrate.records import baseline, transfer
 from meanbit.migrate.records.checks import K
 from meanbit.migrate.records.compare import stale_ids
 from meanbit.migrate.records.merge import merge
+from meanbit.migrate.records.moved import Moved
 from meanbit.migrate.reports import Changes, MigrationReport, OnProgress
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.state.commands import Step
@@ -38,6 +40,7 @@ from meanbit.migrate.state.session import Session, extended, if_present, open_se
 from meanbit.migrate.study.forecast import SampleStudy, footprint
 from meanbit.migrate.study.preflight import Request, layout_clash, layout_of, prepare
 from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.questions import Embed, as_queries
 from meanbit.migrate.study.recall import RecallMeter
 from meanbit.migrate.study.tuning import store_least_candidates
 
@@ -53,14 +56,19 @@ def migrate(
     to: StrPath | None = None,
     in_place: bool = False,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     recall: float = 0.95,
     vector: str | None = None,
     codec: str | None = None,
     code_bytes: int | None = None,
     rescore: str | None = None,
     index: str | None = None,
+    whiten: bool = False,
+    copies: int | None = None,
     space: Space | StrPath | None = None,
     threshold: float | None = None,
+    allow_pickle: bool = False,
     max_rate: float | None = None,
     workers: int = 1,
     refit: bool = False,
@@ -69,6 +77,9 @@ def migrate(
     """Copy a collection to the upgraded target `to`, or add our vector to it `in_place`.
 
     `store` is a client or a STORE address. Applications keep using the source until `cutover`.
+    A `to` in another backend, such as "qdrant:URL", moves the collection there. With `model` or
+    `embed`, `queries` are texts.
+
     Run it again to resume after a kill, or to catch up with the source's writes.
 
     In place on an upgraded collection, it repairs stale vectors if there are any, and otherwise
@@ -76,11 +87,14 @@ def migrate(
     """
     started = time.monotonic()
     check_choice("scores", scores, ("original", "centred"))
+    if to is None and not in_place:
+        to = usual_target(store, collection, vector)
     if (to is None) != in_place:
         raise InputError("give either a target with --to, or --in-place")
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"the threshold must be a finite number, got {threshold!r}")
-    layout = Layout(scores, codec, code_bytes, rescore, index)
+    queries = as_queries(queries, model, embed)
+    layout = Layout(scores, codec, code_bytes, rescore, index, whiten or None, copies)
     if space is not None:
         space = space if isinstance(space, Space) else load(space)
         layout = layout_of(space, layout)
@@ -93,6 +107,7 @@ def migrate(
         write=True,
         search=False,
         queries=queries,
+        allow_pickle=allow_pickle,
         progress=progress,
         max_rate=max_rate,
         workers=workers,
@@ -122,6 +137,7 @@ def _continues(session: Session, source: Collection, request: Request) -> bool:
         raise InputError(f"this migration is {state.phase}. {session.commands.next_step()}")
     if state.target and not if_present(session.target):
         return False  # The operator deleted or replaced the target to start again.
+    session.refuse_if_finished()
     if state.phase == Phase.CUT_OVER:
         raise InputError(
             f"{state.name} has been cut over to {state.to}, so copying again would delete live "
@@ -156,7 +172,10 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
     _refuse_superseded_target(session)
     if request.queries is None and source.space is not None:
         request = replace(request, queries=session.queries_behind(source))
+    named, source = source, session.outgoing(source, None)
     prepared = prepare(session, source, request)
+    shape = source.found if isinstance(source, Moved) else None
+    source = session.outgoing(named, shape) if shape else source
     space, forecast = prepared.space, prepared.forecast
     if request.in_place and source.space == space:
         if source.layout and request.layout.index not in (None, source.layout.index):
@@ -186,12 +205,13 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
             target="",
             in_place=request.in_place,
             elsewhere=session.target_store is not session.source_store,
-            vector=source.vector,
+            vector=named.vector,
             fingerprint=space.fingerprint,
             layout=replace(prepared.option.layout, code_bytes=space.code_bytes or None),
             recall=request.recall,
             candidates=forecast.candidates if forecast else None,
             memo=memo,
+            shape=shape,
             previous=source.layout if previous else None,
             previous_fingerprint=previous.fingerprint if previous else None,
         )
@@ -209,7 +229,27 @@ def _begin(session: Session, source: Collection, request: Request) -> MigrationR
         _finish(session, target, request)
     report = _report(session, target, prepared.option, "copied", changes)
     notices = [*warnings, *prepared.notices, *report.notices]
-    return replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
+    report = replace(report, forecast=forecast, thresholds=prepared.thresholds, notices=notices)
+    return _in_targets_units(report, source, target, request.threshold) if shape else report
+
+
+def _in_targets_units(
+    report: MigrationReport, source: Collection, target: Collection, old: float | None
+) -> MigrationReport:
+    def moved(value: float) -> float:
+        return target.scale.from_score(source.scale.to_score(value))
+
+    convention = (
+        "score" if target.scale.from_score(-0.25) > target.scale.from_score(-0.5) else "distance"
+    )
+    if (found := report.thresholds) is not None:
+        found = found.restated(moved, convention)
+        given = found.translation and old is not None and replace(found.translation, old=old)
+        return replace(report, thresholds=replace(found, translation=given or None))
+    if old is None:
+        return report
+    notice = f"The threshold {old:g} becomes {moved(old):.6g} in the target, as a {convention}."
+    return replace(report, notices=[*report.notices, notice])
 
 
 def _refuse_taken_target(session: Session, request: Request) -> None:
@@ -228,6 +268,11 @@ def _refuse_superseded_target(session: Session) -> None:
 def _warnings(session: Session, source: Collection) -> list[str]:
     if session.in_place:
         return []
+    if session.is_move and (dialect := session.target_store.dialect):
+        notices = ["The source's own settings and indexes stay behind.", dialect.advice]
+        if dialect.normalises and source.metric == "cosine":
+            notices.append(f"{dialect.name} keeps cosine vectors at length 1.")
+        return list(filter(None, notices))
     place = place_of(session.source_store, source.identity)
     return rules.before_copy(session.lineage(strict=False), place, session.saved)
 
@@ -241,7 +286,7 @@ def _create(session: Session, source: Collection, space: Space) -> Collection:
     session.update(target=target.identity)
     if not state.in_place:
         drop_space(session.notes, state.fingerprint)
-    return target
+    return session.incoming(target)
 
 
 def _resume(session: Session, request: Request) -> MigrationReport:
@@ -281,7 +326,7 @@ def _resume(session: Session, request: Request) -> MigrationReport:
             target.space, request.threshold
         )
         report = replace(report, thresholds=thresholds)
-    return report
+    return _in_targets_units(report, source, target, request.threshold) if state.shape else report
 
 
 def _finish(session: Session, target: Collection, request: Request) -> None:

@@ -9,92 +9,114 @@ from typing import Any
 from rich.filesize import decimal
 
 from meanbit.adapters.contract import Check, Layout, Option, Store
-from meanbit.core.analysis.drift import measure_drift
+from meanbit.adapters.contract.layout import RUNTIME
 from meanbit.core.analysis.forecast import MAX_FORECAST_K
 from meanbit.core.analysis.ranking import ScoreComparison
 from meanbit.core.checks import check_count
 from meanbit.core.errors import InputError
 from meanbit.core.recall.effort import check_recall
+from meanbit.core.storage import StrPath
 from meanbit.migrate.reports import Choice, OnProgress, Plan
 from meanbit.migrate.runtime.retrying import bare
 from meanbit.migrate.state.commands import Step
+from meanbit.migrate.state.saved import Phase
 from meanbit.migrate.state.session import Session, open_session
 from meanbit.migrate.study.forecast import SampleStudy, footprint
 from meanbit.migrate.study.preflight import free_bytes
 from meanbit.migrate.study.queries import judged_ranking
+from meanbit.migrate.study.questions import Embed, as_queries
+from meanbit.migrate.study.verdict import judged
 
-# A saving of RAM under this is not worth a migration.
-WORTHWHILE_BYTES = 32_000_000
-# A native setting is preferred unless it rescores this many times the candidates.
-NATIVE_ALLOWANCE = 2
-# The same, where both were tried on the backend's own engine and so are known more closely.
-TRIED_ALLOWANCE = 1.35
 _FIXED_SECONDS = 5.0
+_FIXED = ("program", *RUNTIME)
+_OWN_RAM = 230_000_000  # Of a migration, beside its sample and the stores that it opens itself.
 
 
 def plan(
     store: Any,
     collection: str | None = None,
     *,
+    to: StrPath | None = None,
     vector: str | None = None,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     qrels: Any = None,
     recall: float = 0.95,
     k: int = 10,
     threshold: float | None = None,
+    wanted: Layout | None = None,
+    allow_pickle: bool = False,
     progress: OnProgress = None,
 ) -> Plan:
-    """Forecast recall, RAM and disk for each option, for the whole collection, and recommend one.
+    """Forecast RAM, query time, disk and recall before and after, and say whether to migrate.
 
     With judgements (`qrels`) it also compares nDCG for original and centred scores. `threshold`
     is a cut-off in use today, as the backend reports scores, to carry over to centred scores.
+    `wanted` is a layout to judge in place of the best.
     """
     recall, k = check_recall(recall), check_count("k", k, 1, MAX_FORECAST_K)
-    with open_session(
-        store, collection, vector, None, search=False, queries=queries, progress=progress
-    ) as session:
-        store, pace, source = session.source_store, session.pace, session.named()
+    queries = as_queries(queries, model, embed)
+    given = {"queries": queries, "allow_pickle": allow_pickle, "progress": progress}
+    with open_session(store, collection, vector, to, search=False, **given) as session:
+        store, pace, named = session.target_store, session.pace, session.named()
+        source = session.outgoing(named, None)
         study, described = SampleStudy(source, queries, pace), source.describe()
-        rows, in_place = described.rows, source.in_place is not None
+        rows, in_place = described.rows, to is None and source.in_place is not None
         ranking = None
         if qrels is not None:
-            ranking = judged_ranking(source, pace, study.sample.vectors, queries, qrels, k=k)
+            ranking = judged_ranking(named, pace, study.sample.vectors, queries, qrels, k=k)
         diagnosis = replace(study.diagnosis, rows=study.sample.total)
-        options, checks, targets = store.assess(described, None, in_place=in_place)
+        options, checks, targets = store.assess(described, session.to or None, in_place=in_place)
+        if store is not session.source_store:
+            alone = session.source_store.assess(named.describe(), None, in_place=False).options[0]
+            options = [alone, *(option for option in options if option.layout)]
+        advised = wanted if wanted != Layout("original") else None
+        advised = advised or _advised(ranking, study)
+        usual = store.offer(described, advised or Layout("original"), in_place=in_place)
+        if advised and all(option.layout != usual.layout for option in options):
+            options = [*options, replace(usual, label=f"{usual.label}, as advised")]
+        elif wanted:  # Only what can be recommended is worth a forecast.
+            options = [o for o in options if not o.layout or _is_rival(o, usual, advised)]
         meter, choices = pace.meter("forecasting", len(options)), []
         for option in options:
             choices.append(_choice(study, option, recall, k))
             meter.advance(1)
 
-        usual = store.offer(described, Layout("original"), in_place=in_place)
-        bits = {option.label: option.bits for option in options}
-        best = _best_migration(choices, bits, usual.layout, ranking, study)
-        recommended, advice = _recommend(choices, bits, best, study, ranking)
-        notices, command = list(filter(None, [source.lossy])), None
+        verdict = judged(study, options, choices, usual, bool(advised), ranking, recall, k)
+        best, peak_ram, peak_disk = verdict.best, _total(choices[0].ram), _total(choices[0].disk)
+        notices, command, target = list(filter(None, [source.lossy])), None, None
         steps: list[str] = []
-        peak_ram, peak_disk = _total(choices[0].ram), _total(choices[0].disk)
+        own_peak = _OWN_RAM + 2 * study.sample.vectors.nbytes
         if best is not None and (layout := best.layout) is not None:
             offer = store.offer(described, layout, in_place=in_place)
             # In place, the originals are held once.
-            shared = 4 * source.dim * rows * in_place
-            peak_ram += _total(best.ram)
-            added = max(0, _total(best.disk) - shared)
-            peak_disk += added
-            checks = [*checks, *_disk_check(free_bytes(store, source.identity), added)]
+            added = max(0, _total(best.disk) - 4 * source.dim * rows * in_place)
+            peak_ram, peak_disk = peak_ram + _total(best.ram), peak_disk + added
+            if "program" in best.ram and not source.fast_reads:
+                own_peak += peak_ram - _total(choices[0].ram | best.ram, *_FIXED)
+            checks = [
+                *checks,
+                *_disk_check(free_bytes(store, session.to or source.identity), added),
+            ]
             notices = [*study.notices(layout), *offer.notices]
             default = store.offer(described, Layout(layout.scores), in_place=in_place)
-            to = None if in_place else free_name(store, source.name, targets)
-            command, steps = _steps(session, layout, default.layout, to, recall)
-            steps += filter(None, [offer.last_step])
-        if recommended.layout is None:
-            *first, last = recommended.notes or ["Change nothing"]
+            if not in_place:
+                target = session.given_to or free_name(store, source.name, targets)
+            corpus_mean = ranking is not None and ranking.recommended == "corpus mean"
+            if corpus_mean and not wanted:
+                session.query_flags = {}
+            command, steps = _steps(session, layout, default.layout, target, recall)
+        instead = [] if verdict.recommended.layout else verdict.recommended.notes
+        if verdict.recommended.layout is None:
+            *first, last = instead or ["Change nothing"]
             more = ". The steps below are for migrating all the same" * bool(steps)
             steps = [*first, f"{last.rstrip('.')}{more}.", *steps]
         possible = (o for o, c in zip(options, choices, strict=True) if c.meets_target is not False)
-        centred = next((o for o in possible if o.layout and o.layout.scores == "centred"), None)
+        centred = [o for o in possible if o.layout and o.layout.scores == "centred"]
         thresholds = None
-        if centred and centred.layout and diagnosis.verdict != "centred":
-            space = study.fit(centred.layout, query_mean=centred.query_mean)
+        if centred and (last_centred := centred[-1]).layout and diagnosis.verdict != "centred":
+            space = study.fit(last_centred.layout, query_mean=last_centred.query_mean)
             thresholds = study.cutoffs(space, threshold)
         return Plan(
             source=source.name,
@@ -106,12 +128,18 @@ def plan(
             recall_target=recall,
             diagnosis=diagnosis,
             choices=choices,
-            recommended=recommended.label,
-            should_migrate=recommended.layout is not None,
-            advice=advice,
+            recommended=verdict.recommended.label,
+            should_migrate=verdict.recommended.layout is not None,
+            advice=verdict.advice,
+            before=verdict.before,
+            after=verdict.after,
+            layout=best.layout if best else None,
+            target=target,
+            instead=instead,
             checks=list(checks),
             peak_ram=peak_ram,
             peak_disk=peak_disk,
+            own_peak_ram=own_peak,
             seconds=_FIXED_SECONDS + rows * max(0.5, source.dim / 384) / store.rows_per_second,
             notices=notices,
             thresholds=thresholds,
@@ -121,8 +149,25 @@ def plan(
         )
 
 
-def _total(parts: dict[str, int]) -> int:
-    return sum(parts.values())
+def _advised(ranking: ScoreComparison | None, study: SampleStudy) -> Layout | None:
+    """Centred scores, if they are in use or judged better."""
+    now = study.source.layout
+    if study.diagnosis.verdict == "centred":
+        return None
+    if ranking is None:
+        return Layout("centred", whiten=now.whiten) if now and now.scores == "centred" else None
+    if ranking.recommended == "original":
+        return None
+    return Layout("centred", whiten=ranking.recommended.endswith("whitened") or None)
+
+
+def _is_rival(option: Option, usual: Option, advised: Layout | None) -> bool:
+    assert option.layout is not None and usual.layout is not None
+    return usual.layout == (option.layout if advised else replace(option.layout, copies=None))
+
+
+def _total(parts: dict[str, int], *only: str) -> int:
+    return sum(size for name, size in parts.items() if not only or name in only)
 
 
 def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice:
@@ -151,81 +196,6 @@ def _choice(study: SampleStudy, option: Option, recall: float, k: int) -> Choice
     return Choice(option.label, option.layout, expected, meets, ram, disk, notes, curve, time)
 
 
-def _candidates(choice: Choice) -> int:
-    return (choice.recall and choice.recall.candidates) or 0
-
-
-def _best_migration(
-    choices: list[Choice],
-    bits: dict[str, float],
-    usual: Layout | None,
-    ranking: ScoreComparison | None,
-    study: SampleStudy,
-) -> Choice | None:
-    """Centred scores if they are in use or judged better; else the smallest, best codes."""
-    now = study.source.layout
-    judged_better = ranking is not None and ranking.recommended != "original"
-    centre = judged_better or (ranking is None and now is not None and now.scores == "centred")
-    scores = "centred" if centre and study.diagnosis.verdict != "centred" else "original"
-    fitting = [
-        choice
-        for choice in choices
-        if choice.layout and choice.layout.scores == scores and choice.meets_target is not False
-    ]
-    return min(
-        fitting, key=lambda c: (bits[c.label], _candidates(c), c.layout != usual), default=None
-    )
-
-
-def _recommend(
-    choices: list[Choice],
-    bits: dict[str, float],
-    best: Choice | None,
-    study: SampleStudy,
-    ranking: ScoreComparison | None,
-) -> tuple[Choice, str]:
-    alone, space = choices[0], study.source.space
-    centring = ""
-    if ranking is None and space is None and study.diagnosis.verdict == "narrow":
-        centring = " If you need thresholds that separate hits from noise, use --scores centred."
-    if best is None or best.layout is None:
-        return alone, f"Do not migrate: no code meets the recall target.{centring}"
-    if space is not None and space.scores == best.layout.scores:
-        if measure_drift(space, study.sample.vectors).refit:
-            return best, "Migrate: the vectors have moved away from the stored mean, so refit it."
-        return alone, "Do not migrate: it is upgraded already, and its mean still fits."
-    if best.layout.scores == "centred" and ranking is not None:
-        return best, f"Migrate to centred scores. {ranking.advice}"
-    before, after = _total(alone.ram), _total(best.ram)
-    if before - after < WORTHWHILE_BYTES:
-        return alone, (
-            f"Do not migrate: it takes {decimal(before)} of RAM, so codes would save little."
-            f"{centring}"
-        )
-    natives = [
-        choice
-        for choice in choices
-        if choice.layout is None and choice.meets_target and bits[choice.label] <= bits[best.label]
-    ]
-    native = min(natives, key=_candidates, default=None)
-    allowance = NATIVE_ALLOWANCE if best.milliseconds is None else TRIED_ALLOWANCE
-    if native and _candidates(native) <= allowance * _candidates(best):
-        return native, (
-            f"Do not migrate: one native setting meets the recall target, with "
-            f"{_candidates(native)} candidates against our {_candidates(best)}.{centring}"
-        )
-    against = ""
-    if native:
-        against = (
-            f" It rescores {_candidates(best)} vectors where {native.label} needs "
-            f"{_candidates(native)}."
-        )
-    return best, (
-        f"Migrate: RAM falls from {decimal(before)} to {decimal(after)}, and scores stay as "
-        f"they are.{against}{centring}"
-    )
-
-
 def _disk_check(free: int | None, needed: int) -> list[Check]:
     if free is None:
         return [Check("disk", None, f"make sure that the store has {decimal(needed)} free")]
@@ -239,25 +209,39 @@ def _steps(
 ) -> tuple[str, list[str]]:
     """The command that migrates, in place if there is no target, and all the steps in order."""
     store, upgraded, commands = session.source_store, session.named().space, session.commands
-    command = commands(
-        "migrate",
-        scores=layout.scores,
-        to=to,
-        in_place=not to,
-        refit=bool(upgraded and not to),
-        recall=recall != 0.95 and f"{recall:g}",
-        codec=layout != default and layout.codec,
-        index=layout.index,
-    )
+    flags = {
+        "recall": recall != 0.95 and f"{recall:g}",
+        "codec": default is not None and layout.codec != default.codec and layout.codec,
+        "index": layout.index,
+        "whiten": layout.whiten,
+        "copies": layout.copies,
+    }
+    where = {"to": to, "in_place": not to, "refit": bool(upgraded and not to)}
+    command = commands("migrate", scores=layout.scores, **where, **flags)
     steps = [
-        "" if upgraded else store.deploy,
+        "" if upgraded else session.target_store.deploy,
         Step.of(f"{'Copy' if to else 'Add our vector'}, while applications carry on", command),
         Step.of("Check every record, and recall", commands("verify", to=to)),
         store.pause if to else "",
         Step.of("Switch", commands("cutover", to=to)),
-        Step.of("To undo it", commands("rollback", to=to)),
+        "" if session.is_move else Step.of("To undo it", commands("rollback", to=to)),
+        Step.of("Once you are content, clear up", commands("finish", to=to)),
     ]
     return command, list(filter(None, steps))
+
+
+def usual_target(store: Any, collection: str | None, vector: str | None) -> str | None:
+    """Where applications will look for the upgrade, if the source's store knows that."""
+    with open_session(store, collection, vector, None, search=False) as session:
+        if not (home := session.source_store).chooses_target:
+            return None
+        session.find()
+        if (state := session.saved) and not state.elsewhere and state.phase != Phase.CUT_OVER:
+            return state.to
+        source = session.named()
+        return free_name(
+            home, source.name, home.assess(source.describe(), None, in_place=False).targets
+        )
 
 
 def free_name(store: Store, source: str, names: Iterable[str] | None) -> str:

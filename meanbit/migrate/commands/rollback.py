@@ -43,6 +43,12 @@ def rollback(
         max_rate=max_rate,
     ) as session:
         state = session.state
+        session.refuse_if_finished()
+        if state.shape is not None:
+            raise InputError(
+                f"a move to another backend is one way. {state.name} is as it was, so point "
+                "applications back at it. Writes made to the target since are not carried back"
+            )
         if state.is_idle_copy:
             notice = (
                 "Nothing was switched and the source is unchanged, so there is nothing to undo. "

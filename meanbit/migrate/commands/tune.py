@@ -15,6 +15,7 @@ from meanbit.migrate.state.saved import Phase, keep_queries
 from meanbit.migrate.state.session import Session, open_session
 from meanbit.migrate.study.forecast import STAND_INS
 from meanbit.migrate.study.queries import load_queries
+from meanbit.migrate.study.questions import Embed, as_queries
 from meanbit.migrate.study.recall import RecallMeter
 from meanbit.migrate.study.tuning import store_least_candidates
 
@@ -26,6 +27,8 @@ def tune(
     to: StrPath | None = None,
     vector: str | None = None,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     recall: float = 0.95,
     k: int = 10,
     progress: OnProgress = None,
@@ -35,6 +38,7 @@ def tune(
     It tunes the target of the collection's migration, or else the upgraded collection itself.
     """
     recall, k = check_recall(recall), check_count("k", k, 1, MAX_FORECAST_K)
+    queries = as_queries(queries, model, embed)
     with open_session(store, collection, vector, to, write=True, progress=progress) as session:
         pace, state = session.pace, session.saved
         with session.locked() if state else nullcontext():

@@ -13,6 +13,7 @@ from meanbit.migrate.reports import OnProgress, Verification
 from meanbit.migrate.state.commands import Step
 from meanbit.migrate.state.saved import BEFORE_SWITCH, UNDOING, Phase, kept_queries
 from meanbit.migrate.state.session import Session, if_present, open_session
+from meanbit.migrate.study.questions import Embed, as_queries
 
 DEFAULT_RECALL = 0.95
 
@@ -24,7 +25,10 @@ def verify(
     to: StrPath | None = None,
     vector: str | None = None,
     queries: Any = None,
+    model: str | None = None,
+    embed: str | Embed | None = None,
     recall: float | None = None,
+    allow_pickle: bool = False,
     max_rate: float | None = None,
     workers: int = 1,
     progress: OnProgress = None,
@@ -34,12 +38,14 @@ def verify(
     After a switch the sides may rightly differ, so it looks for writes left on the idle side.
     `recall` defaults to the migration's own target.
     """
+    queries = as_queries(queries, model, embed)
     with open_session(
         store,
         collection,
         vector,
         to,
         queries=queries,
+        allow_pickle=allow_pickle,
         progress=progress,
         max_rate=max_rate,
         workers=workers,
@@ -92,6 +98,9 @@ def _migration(session: Session, queries: Any, goal: float) -> checks.Outcome:
         outcome = checks.check_copy(source, target, pace, recall_meter)
         checks.check_recall_met(outcome, recall_meter, goal, queries, session.commands("tune"))
         return outcome
+    if state.finished and state.phase == Phase.CUT_OVER:
+        return _alone(session, session.target_as_it_is(), queries, goal)
+    session.refuse_if_finished()
     back = state.phase in UNDOING
     if back:
         outcome = checks.Outcome(session.source().count())

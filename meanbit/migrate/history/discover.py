@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from meanbit.adapters import signposts
 from meanbit.adapters.contract import Store
+from meanbit.adapters.registry import has_scheme, open_target
 from meanbit.core.errors import InputError
 from meanbit.migrate.history.lineage import Link, Place
 from meanbit.migrate.records import baseline
 from meanbit.migrate.runtime.pace import Pace
-from meanbit.migrate.runtime.retrying import bare
+from meanbit.migrate.runtime.retrying import bare, retrying
 from meanbit.migrate.state.commands import Commands
 from meanbit.migrate.state.notebook import Notebook
 from meanbit.migrate.state.saved import State, created_at, load_state
@@ -68,7 +69,11 @@ class Finder:
 
     def destination(self, store: Store, to: str) -> tuple[Store, str]:
         """`store.destination`, but an embedded store must not be open twice."""
-        opened, name = store.destination(to, write=self._write)
+        if has_scheme(to) and not to.startswith(f"{store.scheme}:"):
+            opened, name = open_target(to, write=self._write)
+            opened = retrying(opened, self._pace)
+        else:
+            opened, name = store.destination(to, write=self._write)
         if opened is store:
             return store, name
         self._stack.enter_context(bare(opened))

@@ -60,12 +60,25 @@ class Handover(NamedTuple):
 
 class Lineage:
     def __init__(self, links: Iterable[Link]) -> None:
-        copies = (each for each in links if each.state.target and not each.state.in_place)
+        self._links = sorted(links, key=lambda each: each.created or each.state.updated)
+        copies = (each for each in self._links if each.state.target and not each.state.in_place)
         self._copies = sorted(copies, key=lambda each: each.state.updated, reverse=True)
 
     def handover(self, place: Place) -> Handover | None:
         """What took the writes from this collection. None if it is live."""
         return next(self._handovers(place), None)
+
+    def linked_to(self, link: Link) -> list[Link]:
+        """Those that share a collection with this one, even through others. Oldest first."""
+        places, found = {link.source, link.target}, list[Link]()
+        while len(
+            more := [e for e in self._links if places & {e.source, e.target, e.restored}]
+        ) > len(found):
+            found = more
+            places.update(
+                place for each in found for place in (each.source, each.target, each.restored)
+            )
+        return found
 
     def onward(self, link: Link) -> list[Handover]:
         """How later migrations have handed on the writes that went to this one's target."""

@@ -5,6 +5,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Self
 
 import msgspec
@@ -63,6 +64,8 @@ def is_saved(notes: Notebook) -> bool:
 
 def forget(notes: Notebook) -> None:
     notes.drop_lines("baseline")
+    with closing(Baseline(notes)) as left:
+        left.drop_intents()
 
 
 class Baseline:
@@ -103,6 +106,9 @@ class Baseline:
             lines = (line for side, page in pages for line in _lines(side, page))
             self._notes.put_lines("baseline", lines)
             self._unsaved = False
+        self.drop_intents()
+
+    def drop_intents(self) -> None:
         while self._intents:
             self._intents -= 1
             self._notes.drop_lines(f"intent-{self._intents}")

@@ -13,6 +13,7 @@ from meanbit.migrate.records.compare import (
     same_json,
     stale_ids,
 )
+from meanbit.migrate.records.moved import Moved
 from meanbit.migrate.reports import Difference, Recall
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.runtime.pace import Pace
@@ -58,7 +59,9 @@ def check_copy(
         if not listed == read == counted:
             detail = f"the {side} counts {counted:,} records, lists {listed:,} and gave {read:,}"
             found.append(Difference("count", 1, [], detail))
-    return Outcome(pairs.found[1], [*found, *_settings(*both), *_faults(both[1])])
+    # Settings stay behind in a move to another backend.
+    settings = [] if isinstance(source, Moved) else _settings(*both)
+    return Outcome(pairs.found[1], [*found, *settings, *_faults(both[1])])
 
 
 def check_upgraded(collection: Collection, pace: Pace, recall_meter: RecallMeter | None) -> Outcome:

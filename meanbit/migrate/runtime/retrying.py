@@ -17,6 +17,10 @@ def retrying(store: Store, pace: Pace) -> Store:
     return cast(Store, _Retrying(store, pace))
 
 
+def retried(collection: Collection, pace: Pace) -> Collection:
+    return cast(Collection, _Retrying(collection, pace))
+
+
 def bare(subject: T) -> T:
     """Without retries: for calls that do no I/O, or that shrink a batch as they retry."""
     return cast(T, vars(subject)["_subject"]) if type(subject) is _Retrying else subject

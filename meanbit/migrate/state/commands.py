@@ -1,6 +1,7 @@
 """The commands that messages and reports print."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from meanbit.core.command_line import command
@@ -29,7 +30,9 @@ class Commands:
     state: State | None = None
     to: str | None = None
     vector: str | None = None
-    queries: str | None = None
+    queries: Mapping[str, object] = field(default_factory=dict)
+    """The flags that give them."""
+    allow_pickle: bool = False
 
     def __call__(self, verb: str, **options: object) -> str:
         state = self.state
@@ -38,13 +41,16 @@ class Commands:
             usual |= {"scores": state.layout.scores, "in_place": state.in_place}
         if state and not state.in_place:
             usual["to"] = self.to or state.to
-        queries = None if verb in ("status", "rollback") else self.queries
-        return command(verb, self.store, self.collection, **(usual | options), queries=queries)
+        last = {} if verb in ("status", "rollback", "finish") else dict(self.queries)
+        last["allow_pickle"] = self.allow_pickle and verb not in ("status", "rollback", "tune")
+        return command(verb, self.store, self.collection, **(usual | options | last))
 
     def next_step(self) -> str:
         state = self.state
         if state is None:
             return Step.of("Compare the options", self("plan"))
+        if state.finished:
+            return "This migration has been finished."
         match state.phase:
             case Phase.COPYING:
                 return Step.of("Resume the copy", self("migrate"))
@@ -53,7 +59,7 @@ class Commands:
             case Phase.CUTTING_OVER:
                 return Step.of("Finish the switch", self("cutover"))
             case Phase.CUT_OVER if state.in_place:
-                return Step.of("Nothing is left to do. To undo it", self("rollback"))
+                return Step.of("It is done, and `rollback` undoes it. To clear up", self("finish"))
             case Phase.CUT_OVER:
                 words = "When every application has moved, recover any late writes to the source"
                 return Step.of(words, self("cutover"))

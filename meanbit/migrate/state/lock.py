@@ -117,6 +117,12 @@ def is_held(notes: Notebook) -> bool:
     return _alive(_latest(notes)[1])
 
 
+def forget(notes: Notebook) -> None:
+    number, holder = _latest(notes)
+    if not _alive(holder):
+        notes.drop(["lock", *(f"lock-{each}" for each in range(number, 0, -1))])
+
+
 def _latest(notes: Notebook) -> tuple[int, _Lease | None]:
     number = (notes.get("lock", _Hint) or _Hint()).latest
     holder = notes.get(f"lock-{number}", _Lease) if number else None

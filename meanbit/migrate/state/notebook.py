@@ -58,6 +58,9 @@ class Notebook:
         notes = {key: json.dumps(msgspec.to_builtins(value), separators=(",", ":"))}  # ASCII
         self._call(self._texts.write, notes, replace=replace)
 
+    def drop(self, keys: list[str]) -> None:
+        self._call(self._texts.delete, keys)
+
     def put_lines(self, key: str, lines: Iterable[str]) -> None:
         """Replace a long ASCII text. Its parts alternate between two slots, so a kill is safe."""
         before = self.get(key, _Head)

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from meanbit.adapters.contract import Layout, Move
+from meanbit.adapters.contract.portable import Shape
 from meanbit.adapters.keyvalue import space_from, space_text
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats
@@ -60,6 +61,9 @@ class State:
     """In place: the layout and Space that served before, which a rollback brings back."""
     alias: str | None = None
     restored: str | None = None
+    shape: Shape | None = None
+    """Set for a move to another backend."""
+    finished: bool = False
     updated: str = ""
 
     @property
@@ -113,6 +117,12 @@ def load_state(notes: Notebook, *, in_place: bool, backups: bool = True) -> Stat
         if first.has(_key(in_place)):
             return None
     return replace(state, **moved)
+
+
+def drop_state(notes: Notebook, state: State) -> None:
+    notes.drop([*["created"] * (not state.in_place), _key(state.in_place)])
+    if not notes.has(_key(not state.in_place)):
+        notes.store.notes.tidy(notes.to)
 
 
 def note_creation(notes: Notebook) -> None:

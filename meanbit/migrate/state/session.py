@@ -9,7 +9,8 @@ from typing import Any
 
 from meanbit.adapters import signposts
 from meanbit.adapters.contract import Collection, NotFound, Store
-from meanbit.adapters.registry import has_scheme, open_store
+from meanbit.adapters.contract.portable import Shape
+from meanbit.adapters.registry import as_target, has_scheme, open_store
 from meanbit.core.checks import Floats
 from meanbit.core.errors import CheckFailed, InputError, SpaceError
 from meanbit.core.space.space import Space
@@ -17,9 +18,10 @@ from meanbit.core.storage import StrPath
 from meanbit.migrate.history.choice import choose
 from meanbit.migrate.history.discover import Finder, Migration, place_of
 from meanbit.migrate.history.lineage import Lineage, Link
+from meanbit.migrate.records.moved import Moved
 from meanbit.migrate.reports import OnProgress
 from meanbit.migrate.runtime.pace import Pace
-from meanbit.migrate.runtime.retrying import bare, retrying
+from meanbit.migrate.runtime.retrying import bare, retried, retrying
 from meanbit.migrate.state.commands import Commands
 from meanbit.migrate.state.lock import Lock
 from meanbit.migrate.state.notebook import Notebook
@@ -31,6 +33,7 @@ from meanbit.migrate.state.saved import (
     load_state,
     save_state,
 )
+from meanbit.migrate.study.questions import Questions
 
 
 class Session:
@@ -44,7 +47,9 @@ class Session:
         self.given_to: str | None = None
         self.to, self.shown_target, self.in_place = "", "", False
         self.saved: State | None = None
-        self.queries_file: str | None = None
+        self.query_flags: dict[str, object] = {}
+        self.allow_pickle = False
+        self._shown_name: str | None = None
         self._address = store.address
         self._named: Collection | None = None
         self._linked: dict[Link, Migration] | None = None
@@ -70,9 +75,29 @@ class Session:
         name = self.name
         if name is None and self.source_store.names_collections:
             name = (self.saved or self.named()).name
-        return Commands(
-            self._address, name, self.saved, self.given_to, self.vector, self.queries_file
+        flags = self.vector, self.query_flags, self.allow_pickle
+        return Commands(self._address, name or self._shown_name, self.saved, self.given_to, *flags)
+
+    @property
+    def is_move(self) -> bool:
+        """Whether the target is in another backend."""
+        return self.source_store.dialect is not self.target_store.dialect
+
+    def outgoing(self, source: Collection, shape: Shape | None) -> Collection:
+        """The source as the target is to hold it."""
+        given, wanted = self.source_store.dialect, self.target_store.dialect
+        if given is wanted or given is None or wanted is None:
+            return source
+        whole = self.source_store.with_documents(
+            bare(source), create=False, allow_pickle=self.allow_pickle
         )
+        return retried(Moved(bare(whole), given, wanted, shape), self.pace)
+
+    def incoming(self, target: Collection) -> Collection:
+        shape = self.state.shape
+        if shape is None or not shape.documents:
+            return target
+        return self.target_store.with_documents(bare(target), create=True, allow_pickle=False)
 
     @property
     def link(self) -> Link:
@@ -95,9 +120,9 @@ class Session:
         state = self.state
         identity = state.restored or state.source
         named, self._named = self._named, None
-        if named and (named.identity, named.vector) == (identity, state.vector):
-            return named
-        return self.source_store.open(identity, state.vector)
+        if not (named and (named.identity, named.vector) == (identity, state.vector)):
+            named = self.source_store.open(identity, state.vector)
+        return self.outgoing(named, state.shape)
 
     def target(self) -> Collection:
         """The target, opened afresh. In place, the source as seen through the new Space."""
@@ -110,7 +135,7 @@ class Session:
                     f"replaced or rebuilt. To start again: {self.commands('migrate')}"
                 )
             return extended(source, space)
-        target = self.target_store.open(state.target, state.vector)
+        target = self._open_target(state.target)
         ours = target.space is not None and (
             target.space.fingerprint == state.fingerprint
             or (state.phase not in BEFORE_SWITCH and load_state(self.notes, in_place=True))
@@ -125,7 +150,18 @@ class Session:
     def target_as_it_is(self) -> Collection:
         """A copy's target after the switch. Its records count, whatever became of its Space."""
         identity = self.lineage(strict=False).successor(self.link).identity
-        return self.target_store.open(identity, self.state.vector)
+        return self._open_target(identity)
+
+    def _open_target(self, identity: str) -> Collection:
+        return self.incoming(
+            self.target_store.open(identity, None if self.is_move else self.state.vector)
+        )
+
+    def refuse_if_finished(self) -> None:
+        if self.state.finished:
+            raise InputError(
+                f"the migration to {self.to} has been finished, so there is no way back"
+            )
 
     def lineage(self, *, strict: bool = True, afresh: bool = False) -> Lineage:
         """The linked migrations, read once for each state of this one.
@@ -144,6 +180,8 @@ class Session:
         """A session on a migration that `lineage` has given."""
         assert self._linked is not None
         migration = self._linked[link]
+        if (link.state, migration.notes.store) == (self.saved, self.target_store):
+            return self
         store = migration.source_store or migration.notes.store
         other = Session(store, None, link.state.vector, self.pace, self._finder)
         other._address = link.commands.store
@@ -159,6 +197,8 @@ class Session:
 
     def signpost(self) -> list[str]:
         """Let commands on the source find this migration. Returns a notice if they will not."""
+        if self.is_move:
+            return []  # Its printed commands all name the target.
         if signposts.post(self.source_store, self.state.source, self.target_store, self.to):
             return []
         return [
@@ -213,14 +253,23 @@ class Session:
 
     def aim_as_given(self, to: str) -> None:
         scheme, colon, _ = to.partition(":")
-        if colon and scheme.isalpha() and scheme != self.source_store.scheme:
+        if colon and scheme.isalpha() and not has_scheme(to):
             # The rest is not repeated, since a URL can hold a password.
             raise InputError(
-                f"--to {scheme}:... names another store, and meanbit cannot copy this source "
-                "there. Give a collection's name in the source's store or, for a file, a path"
+                f"--to {scheme}:... is no kind of store that meanbit knows. Give a collection's "
+                "name, a path, or an address that starts with chroma:, qdrant: or edge:"
             )
         self.target_store, name = self._finder.destination(self.source_store, to)
-        self.aim(name or self.name or self.named().name)
+        if not (name or self.source_store.names_collections) and (
+            dialect := self.target_store.dialect
+        ):
+            # A file has no collections, so -c names the one that it becomes.
+            self._shown_name, self.name = self.name, None
+            stem = self.source_store.name_in_a_move(self.named())
+            name = self._shown_name or dialect.collection_name(stem)
+        if name := name or self.name or self.named().name:
+            name = self.target_store.destination(name, write=False)[1] if self.is_move else name
+        self.aim(name)
         # An address is shown as its store gives it, without secrets.
         self.given_to = self.shown_target if has_scheme(to) else to
         state = self.saved
@@ -277,11 +326,12 @@ def open_session(
     search: bool = True,
     undoing: bool = False,
     queries: Any = None,
+    allow_pickle: bool = False,
     progress: OnProgress = None,
     max_rate: float | None = None,
     workers: int = 1,
 ) -> Iterator[Session]:
-    given = None if to is None else os.fsdecode(to)
+    given = None if to is None else as_target(store, os.fsdecode(to))
     if given == "":
         raise InputError("--to is empty. Give the target's name")
     pace = Pace(progress=progress, max_rate=max_rate, workers=workers)
@@ -291,7 +341,10 @@ def open_session(
             opened = retrying(stack.enter_context(open_store(store, write=write_source)), pace)
             session = Session(opened, name, vector, pace, Finder(pace, stack, write=write))
             if isinstance(queries, str | os.PathLike):
-                session.queries_file = os.fsdecode(queries)
+                session.query_flags = {"queries": os.fsdecode(queries)}
+            elif isinstance(queries, Questions):
+                session.query_flags = queries.flags
+            session.allow_pickle = allow_pickle
             if given is not None:
                 session.aim_as_given(given)
             elif search:

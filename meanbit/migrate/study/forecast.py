@@ -28,7 +28,7 @@ class SampleStudy:
     def __init__(self, source: Collection, queries: Any, pace: Pace) -> None:
         self.source, self.pace = source, pace
         self.queries: Floats | None = load_queries(queries, source)
-        self._known, self._scored = split_queries(self.queries)
+        self._known, self.scored = split_queries(self.queries)
         self._spaces: dict[tuple[object, ...], Space] = {}
         self._exams: dict[int, Exam] = {}
 
@@ -42,7 +42,7 @@ class SampleStudy:
 
     def fit(self, layout: Layout, *, query_mean: bool = True, like: Space | None = None) -> Space:
         """`like` is the Space being replaced, whose blocks and projection are kept."""
-        key = (layout.scores, layout.codec, layout.code_bytes, query_mean, like)
+        key = (layout.scores, layout.codec, layout.code_bytes, layout.whiten, query_mean, like)
         if key not in self._spaces:
             if layout.scores == "centred":
                 # `fit` would name a row of the shuffled sample, and the operator needs the id.
@@ -54,9 +54,10 @@ class SampleStudy:
                 metric=self.source.metric,
                 codec=None if layout.codec == "none" else layout.codec,
                 code_bytes=layout.code_bytes,
-                queries=self._known if query_mean else None,
+                queries=self._known if query_mean or layout.whiten else None,
                 blocks=like.blocks if like else None,
                 projection=like.projection if like else None,
+                whiten=bool(layout.whiten),
             )
         return self._spaces[key]
 
@@ -75,7 +76,7 @@ class SampleStudy:
             space,
             self.sample.vectors,
             total=self.sample.total,
-            queries=self._scored,
+            queries=self.scored,
             k=k,
             recall=recall,
             hamming=option.scan == "hamming",
@@ -91,10 +92,13 @@ class SampleStudy:
         expected = Recall(*figures, found.k, candidates, found.queries, found.stand_ins)
         return RecallForecast(expected, meets, list(found.curve))
 
+    def tried_rows(self, k: int) -> int:
+        return len(self._exam(k).rows)
+
     def _exam(self, k: int) -> Exam:
         if k not in self._exams:
             space = self.fit(Layout("original", "rotated"))
-            given = self.sample.vectors, self.source.metric, self._scored
+            given = self.sample.vectors, self.source.metric, self.scored
             self._exams[k] = Exam(*given, space, k)
         return self._exams[k]
 

@@ -52,6 +52,7 @@ def layout_of(space: Space, wanted: Layout) -> Layout:
         scores=space.scores,
         codec=space.codec or "none",
         code_bytes=space.code_bytes or None,
+        whiten=space.whiten or None,
     )
     if clash := layout_clash(wanted, own):
         raise SpaceError(f"the given Space has {clash}. Make the flags agree with it")
@@ -61,7 +62,7 @@ def layout_of(space: Space, wanted: Layout) -> Layout:
 def layout_clash(wanted: Layout, settled: Layout) -> str | None:
     for field in fields(Layout):
         asked, has = getattr(wanted, field.name), getattr(settled, field.name)
-        if asked is not None and asked != has:
+        if asked is not None and asked != (has or {"copies": 1}.get(field.name)):
             return f"--{field.name.replace('_', '-')} {has or 'unset'}, not {asked}"
     return None
 
@@ -77,7 +78,7 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
     assert option.layout is not None
     _refuse_unready_store(session, described, option, request.in_place)
     study = SampleStudy(source, request.queries, pace)
-    if source.fast_reads:
+    if source.fast_reads or session.is_move:  # What cannot be moved is refused as it is read.
         nonzero = refuses_zero(wanted.scores)
         for batch in walk(source, pace, "checking"):
             checked_vectors(source, batch, nonzero=nonzero)
@@ -102,7 +103,7 @@ def prepare(session: Session, source: Collection, request: Request) -> Prepared:
         raise CheckFailed(_LOPSIDED if space.shortlist_share else short)
     thresholds = study.cutoffs(space, request.threshold)
     notices = study.notices(option.layout)
-    if request.threshold is not None and space.scores == "original":
+    if request.threshold is not None and space.scores == "original" and not session.is_move:
         notices.append(f"Scores keep their scale, so the threshold stays {request.threshold:g}.")
     return Prepared(option, space, outlook.recall if outlook else None, thresholds, notices)
 

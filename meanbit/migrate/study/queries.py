@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from meanbit.adapters.contract import Collection
 from meanbit.adapters.files import VectorTable, open_vectors, read_judgements, read_vectors
+from meanbit.adapters.files.text import suffix_of
 from meanbit.core.analysis.ranking import ScoreComparison, compare_scores_in_batches
 from meanbit.core.checks import Floats, as_vectors
 from meanbit.core.errors import InputError
 from meanbit.migrate.runtime.batches import walk
 from meanbit.migrate.runtime.pace import Pace
+from meanbit.migrate.study.questions import Questions
 from meanbit.migrate.study.sample import checked_vectors
 
 
@@ -18,8 +23,15 @@ def load_queries(queries: Any, collection: Collection) -> Floats | None:
     """Checked query vectors, from an array or a file."""
     if queries is None:
         return None
+    if isinstance(queries, Questions):
+        return queries.vectors(collection)
     if isinstance(queries, str | os.PathLike):
-        queries = read_vectors(queries, role="queries")
+        try:
+            queries = read_vectors(queries, role="queries")
+        except InputError as error:
+            if suffix_of(Path(queries)) not in ("", ".txt", ".jsonl"):
+                raise
+            raise InputError(f"{error}. If it holds questions, add --model or --embed") from error
     return as_vectors(queries, collection.dim, name="queries")
 
 
@@ -35,6 +47,8 @@ def judged_ranking(
         raise InputError("judgements need the queries that they judge. Give --queries too")
     is_file = isinstance(queries, str | os.PathLike)
     table = open_vectors(queries, role="queries") if is_file else VectorTable(asked)
+    if isinstance(queries, Questions) and queries.ids:
+        table = VectorTable(asked, np.array(queries.ids))
     names = table.labels()
     given = qrels if isinstance(qrels, Mapping) else read_judgements(qrels)
     grades = {

@@ -36,6 +36,7 @@ from meanbit.core.errors import InputError, SpaceError
 
 # Chroma sorts the whole collection for each page of ids, so a walk takes many at a time.
 _WINDOW = 25_000
+_USUAL = ["metadatas", "documents", "distances"]
 _PARTS = {"metadatas": "payload", "documents": "document", "uris": "uri"}
 # Stores from before Chroma 1.0 keep these only in their metadata, and report the defaults.
 _OLD_KEYS = {
@@ -64,8 +65,7 @@ class ChromaCollection(Collection):
         self.max_batch = run_blocking(state.batch_rows())
         self.tuning = tuning_of(state, self._check_writable)
         if space := self.space:
-            size = space.code_bytes if space.codec else None
-            self.layout = Layout(space.scores, space.codec or "none", size, "float32")
+            self.layout = Layout.of(space, "float32")
             if space.codec is None and space.invertible:
                 self.rounding = Rounding(2e-6, np.float32(2e-6) * np.abs(space.mean))
 
@@ -215,6 +215,15 @@ class ChromaCollection(Collection):
             return list(run_blocking(self.raw.query(queries, k, []))["ids"])
         effort = {"candidates": candidates} if isinstance(self.state, Compact) else {}
         return list(run_blocking(self.state.query(queries, k, [], 0, **effort))["ids"])
+
+    def ask(self, query: Floats, k: int) -> None:
+        if self.state is None:
+            run_blocking(self.raw.query(query[None], k, _USUAL))
+        else:
+            run_blocking(self.state.query(query[None], k, _USUAL, 0))
+
+    def look_up(self, ids: Sequence[Id]) -> None:
+        run_blocking(self.raw.get(_names(ids), ["metadatas", "documents", "embeddings"]))
 
     def model(self) -> Model:
         """The collection's settings as they are now, with nothing of ours."""

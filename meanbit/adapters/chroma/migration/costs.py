@@ -6,9 +6,11 @@ the same in every layout and are left out.
 
 from meanbit.adapters.chroma.stored.vector_folders import SERVABLE
 from meanbit.adapters.contract import Capabilities, Description, Layout, Option
+from meanbit.adapters.contract.layout import RUNTIME
 
 CODECS = ("allocated", "rotated", "binary-centred", "binary")
 
+_PROGRAM = {"program": 112_000_000}  # Python, NumPy and Chroma.
 _GRAPH_RAM = 550
 _NAME_RAM = 80
 _GRAPH_DISK = 380
@@ -23,23 +25,25 @@ _BYPASS = (
     "dimension, and its get returns the stored form."
 )
 _IN_FOLDER = (
-    "The vectors move to meanbit-vectors in the store's folder, so back up the whole folder. The "
-    "process takes about 130 MB for the scan's compiler. If `chroma run` is to serve this folder, "
+    "The vectors move to meanbit-vectors in the store's folder, so back up the whole folder. "
+    "If `chroma run` is to serve this folder, "
     f"end its address in {SERVABLE} instead."
 )
 _IN_RECORDS = (
     "The disk grows, as Chroma keeps metadata twice. Each process that searches loads the codes "
-    "into its own RAM on its first query, and about 130 MB for the scan's compiler."
+    "into its own RAM on its first query."
 )
 
 
 def floats(label: str, count: int, dim: int, layout: Layout | None = None) -> Option:
-    ram = {"originals": 4 * dim * count, "graph": _GRAPH_RAM * count}
+    ram = _PROGRAM | {"originals": 4 * dim * count, "graph": _GRAPH_RAM * count}
     disk = {"originals": 4 * dim * count, "graph": _GRAPH_DISK * count}
     if layout is None:
         return Option(label, None, ram, disk)
     saves = "This saves no RAM: the floats stay in Chroma's graph."
     ram["side data"] = disk["side data"] = _LENGTHS * count
+    if layout.whiten:
+        disk["packed originals"] = round(4 * dim * _METADATA_GROWTH * count)
     return Option(label, layout, ram, disk, notices=(_BYPASS, saves))
 
 
@@ -51,18 +55,25 @@ def compact(label: str, count: int, dim: int, layout: Layout | None, *, in_folde
     return Option(
         label,
         layout,
-        {part: each * count for part, each in ram.items()},
+        _PROGRAM | RUNTIME | {part: each * count for part, each in ram.items()},
         {part: round(each * count) for part, each in disk.items()},
         scan="codes",
         notices=(_BYPASS, _IN_FOLDER if in_folder else _IN_RECORDS),
         max_candidates=2000 if in_folder else 1000,
+        scans_itself=True,
+        looked_up="hits" if in_folder else "candidates",
     )
 
 
 def offer(source: Description, wanted: Layout, *, in_folder: bool) -> Option:
     layout = wanted.completed(Capabilities("Chroma", CODECS))
     if layout.codec == "none":
-        return floats("centred floats", source.rows, source.dim, layout)
+        return floats(
+            "whitened floats" if layout.whiten else "centred floats",
+            source.rows,
+            source.dim,
+            layout,
+        )
     return compact(f"compact, {layout.codec}", source.rows, source.dim, layout, in_folder=in_folder)
 
 

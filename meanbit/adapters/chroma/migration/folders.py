@@ -75,6 +75,10 @@ def obstacle(folder: Path) -> str | None:
     return None
 
 
+def is_unused(folder: Path) -> bool:
+    return other_users(folder) == [] and not _running_system(folder)
+
+
 def other_users(folder: Path) -> list[int] | None:
     """The other processes that visibly have the store open. None if this system cannot say."""
     if not Path("/proc/self/fd").is_dir():

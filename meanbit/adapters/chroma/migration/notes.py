@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.migration.access import Access
 from meanbit.adapters.chroma.stored.notes import HiddenTexts, notes_name
+from meanbit.adapters.chroma.stored.renames import FAMILIES
 from meanbit.adapters.contract import Notes
 from meanbit.adapters.keyvalue import KeyValue
 
@@ -19,6 +21,13 @@ class ChromaNotes(Notes):
     def targets(self, near: str = "") -> list[str]:
         subjects = ((each.name, (each.metadata or {}).get("to")) for each in self._access.models())
         return [to for name, to in subjects if isinstance(to, str) and name == notes_name(to)]
+
+    def tidy(self, to: str) -> None:
+        api = self._access.api_to_write
+        self._by_target.pop(to, None)
+        if self.targets() == [to]:
+            run_blocking(api.drop(FAMILIES))
+        run_blocking(api.drop(notes_name(to)))
 
 
 class _TargetNotes(KeyValue):

@@ -16,7 +16,9 @@ from meanbit.adapters.blocking import run_blocking
 from meanbit.adapters.chroma.migration import costs, folders
 from meanbit.adapters.chroma.migration.access import SCHEME, Access
 from meanbit.adapters.chroma.migration.collection import ChromaCollection
+from meanbit.adapters.chroma.migration.dialect import ChromaDialect
 from meanbit.adapters.chroma.migration.notes import ChromaNotes
+from meanbit.adapters.chroma.migration.removal import ChromaRemoval
 from meanbit.adapters.chroma.migration.restoring import (
     RESTORED,
     ChromaFolder,
@@ -29,6 +31,7 @@ from meanbit.adapters.chroma.stored.settings import Schema, check_metadata
 from meanbit.adapters.chroma.stored.vector_folders import SERVABLE
 from meanbit.adapters.chroma.wrapper.client import WrappedClient
 from meanbit.adapters.contract import (
+    Application,
     Assessment,
     Check,
     Collection,
@@ -53,6 +56,10 @@ def open_store(address: str, *, write: bool) -> Store:
     return ChromaStore(Access.to(address, write=write))
 
 
+def open_target(address: str, *, write: bool) -> tuple[Store, str]:
+    return ChromaStore(Access.to(address, write=write, must_exist=False)), ""
+
+
 def store_of(client: Any) -> Store:
     plain = client.plain if isinstance(client, WrappedClient) else client
     if not isinstance(plain, ClientAPI):
@@ -67,6 +74,8 @@ def store_of(client: Any) -> Store:
 class ChromaStore(Store):
     scheme = "chroma"
     threads = True
+    dialect = ChromaDialect()
+    removal: ChromaRemoval
     deploy = "Deploy wrap(client) in every application. It changes nothing as yet."
     pause = (
         "Pause every writer: Chroma swaps the names in two steps, and an unwrapped client's open "
@@ -77,9 +86,12 @@ class ChromaStore(Store):
         self.access, self.address, folder = access, access.address, access.folder
         self.notes, self.renames = ChromaNotes(access), _Renames(access)
         self.folders = ChromaFolder(access, folder.resolve()) if folder else None
+        self.removal = ChromaRemoval(access)
+        self.has_other_users = not access.is_ours_alone
 
     def __exit__(self, *_: object) -> None:
         self.access.cleanup.close()
+        self.removal.give_room_back()
 
     def is_transient(self, error: BaseException) -> bool:
         if isinstance(error, httpx.TransportError | RateLimitError) or super().is_transient(error):
@@ -111,6 +123,28 @@ class ChromaStore(Store):
         if name.endswith(RESTORED):
             return restored_folder(self.access, name).exists()
         return any(name in (model.name, str(model.id)) for model in self.access.models())
+
+    def names(self) -> list[str]:
+        targets = self.notes.targets()
+        named = (model.name for model in self.access.models() if model.dimension)
+        return sorted(n for n in named if not (is_hidden(n) or n in targets or renames.is_aside(n)))
+
+    def application(self, collection: Collection) -> Application | None:
+        # Chroma writes to a folder that it opens, and a source that is moved must stay as it is.
+        if not (self.access.is_ours_alone and self.access.write and (folder := self.access.folder)):
+            return None
+        program = (
+            "import chromadb\n"
+            "quiet = chromadb.Settings(anonymized_telemetry=False)\n"
+            f"client = chromadb.PersistentClient({str(folder)!r}, quiet)\n"
+            + "from meanbit.adapters.chroma import wrap\nclient = wrap(client)\n"
+            * bool(collection.space)
+            + f"search = client.get_collection({collection.name!r}, None).query"
+        )
+        return Application(program, [folder])
+
+    def line_to_change(self, move: Move) -> str:
+        return "client = meanbit.adapters.chroma.wrap(client)"
 
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         if not to.startswith(SCHEME):
@@ -201,7 +235,7 @@ class _Renames(Renames):
     def __init__(self, access: Access) -> None:
         self._access = access
 
-    def set_aside(self, move: Move) -> list[Collection]:
+    def set_aside(self, move: Move, *, empty: bool = False) -> list[Collection]:
         access, prefix = self._access, renames.interim_prefix(move.name, move.target)
         found = (access.collection(m) for m in access.models() if m.name.startswith(prefix))
-        return [collection for collection in found if collection.count()]
+        return [collection for collection in found if empty or collection.count()]

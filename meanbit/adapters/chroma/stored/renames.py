@@ -1,5 +1,6 @@
 """A cut-over without aliases: two renames, and a record that lets open handles follow them."""
 
+import re
 from uuid import UUID
 
 from chromadb.errors import ChromaError
@@ -24,6 +25,10 @@ async def related(api: Api, first: UUID, second: UUID) -> bool:
 
 def retired_name(name: str, target: str) -> str:
     return f"{name[:100]}-before-{target[:8]}"
+
+
+def is_aside(name: str) -> bool:
+    return re.search(r"-(before|stray)(-[0-9a-f]{8})+$", name) is not None
 
 
 def interim_prefix(name: str, target: str) -> str:

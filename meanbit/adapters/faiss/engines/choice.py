@@ -13,26 +13,26 @@ from meanbit.core.index import Index
 from meanbit.core.space.space import Space
 
 
-def folder_engine(space: Space, kind: str | None, rescore: Any) -> Engine:
+def folder_engine(space: Space, kind: str | None, rescore: Any, copies: int = 1) -> Engine:
     if space.codec is None:
         return Rescored(space, FLOAT_FLAT)
-    return Index(space, rescore) if kind is None else Rescored(space, kind, rescore)
+    return Index(space, rescore, copies=copies) if kind is None else Rescored(space, kind, rescore)
 
 
 def engine_for(
-    space: Space, kind: str | None, rescore: Any, metric_type: int, source: Contents | None
+    space: Space,
+    kind: str | None,
+    rescore: Any,
+    metric_type: int,
+    source: Contents | None,
+    copies: int = 1,
 ) -> Engine:
     if fits_one_file(space):
         return CentredFloats(space, empty_like(source, space, metric_type))
-    return folder_engine(space, kind, rescore)
+    return folder_engine(space, kind, rescore, copies)
 
 
 def layout_of(engine: Engine) -> Layout:
-    space, kind = engine.space, engine.kind
-    return Layout(
-        space.scores,
-        space.codec or "none",
-        space.code_bytes if space.codec else None,
-        engine.rescore or "none",
-        kind if kind in BINARY_INDEXES else None,
-    )
+    kind = engine.kind if engine.kind in BINARY_INDEXES else None
+    copies = engine.copies if isinstance(engine, Index) else 1
+    return Layout.of(engine.space, engine.rescore or "none", kind, copies)

@@ -11,6 +11,7 @@ import numpy as np
 from meanbit.adapters.contract import Batch, Collection, Description, Id, Rounding, ScoreScale
 from meanbit.adapters.faiss.engines.first_pass import write_native
 from meanbit.adapters.faiss.engines.protocol import from_score, to_score
+from meanbit.adapters.faiss.migration.framework_folder import framework_of
 from meanbit.adapters.faiss.plain.contents import (
     Contents,
     contents_of,
@@ -19,6 +20,7 @@ from meanbit.adapters.faiss.plain.contents import (
 )
 from meanbit.adapters.faiss.plain.parts import copy_apart
 from meanbit.adapters.files import SUFFIXES, VectorTable, open_vectors
+from meanbit.adapters.files.text import suffix_of
 from meanbit.core.arrays.exact import ExactSearch, similarity
 from meanbit.core.checks import Floats, Ids, as_matrix, chunks, refuse_packed_bits
 from meanbit.core.errors import InputError
@@ -35,9 +37,11 @@ class FaissCollection(Collection):
     @property
     def scale(self) -> ScoreScale:  # type: ignore[override]
         units = self.metric, self.metric_type
-        return ScoreScale(
+        own = ScoreScale(
             lambda x: float(to_score(x, *units)), lambda x: float(from_score(x, *units))
         )
+        framework = framework_of(Path(self.identity))
+        return framework.scale(own, self.metric_type) if framework else own
 
     def describe(self) -> Description:
         return replace(super().describe(), details=self)
@@ -71,6 +75,7 @@ class PlainCollection(FaissCollection):
                 f"row {row} of {self.name} is a duplicate of id {twin!r}. Give each id once"
             )
         self._by_label: dict[Id, int] | None = None
+        self.is_exact = index is None or isinstance(contents.core, faiss.IndexFlat)
 
     def count(self) -> int:
         return len(self._ids)
@@ -106,7 +111,7 @@ class PlainCollection(FaissCollection):
         self.write(ids)
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
-        if self.index is not None and not isinstance(self.contents.core, faiss.IndexFlat):
+        if self.index is not None and (len(queries) == 1 or not self.is_exact):
             self.contents.check()
             return [row[row >= 0].tolist() for row in self.index.search(queries, k)[1]]
         exact = ExactSearch(queries, k, lambda q, x: similarity(q, x, self.metric))
@@ -120,7 +125,7 @@ def is_array_file(path: Path) -> bool:
     if path.suffix.lower() == ".json" and path.is_file():
         with path.open("rb") as file:
             return file.read(1) != b"I"
-    return path.suffix.lower() in SUFFIXES
+    return path.is_dir() or suffix_of(path) in SUFFIXES
 
 
 def of_table(identity: str, table: VectorTable) -> PlainCollection:

@@ -9,6 +9,7 @@ import faiss
 import numpy as np
 
 from meanbit.adapters.contract import (
+    Application,
     Assessment,
     Check,
     Collection,
@@ -18,19 +19,35 @@ from meanbit.adapters.contract import (
     Move,
     NotFound,
     Option,
+    Removal,
     Store,
 )
 from meanbit.adapters.faiss.engines import choice
+from meanbit.adapters.faiss.migration import framework_folder as frameworks
 from meanbit.adapters.faiss.migration import plain_collection
-from meanbit.adapters.faiss.migration.costs import CAPABILITIES, Size, all_options, option_for
+from meanbit.adapters.faiss.migration.costs import (
+    CAPABILITIES,
+    PROGRAM,
+    Size,
+    all_options,
+    option_for,
+)
+from meanbit.adapters.faiss.migration.documented import Documented, FileDialect
 from meanbit.adapters.faiss.migration.upgraded_collection import UpgradedCollection
 from meanbit.adapters.faiss.plain.contents import Contents, changed_while_read
 from meanbit.adapters.faiss.stored import documents
-from meanbit.adapters.faiss.stored.saving import is_upgraded, is_vacant, read_index, write_index
+from meanbit.adapters.faiss.stored.saving import (
+    is_upgraded,
+    is_vacant,
+    read_index,
+    remove_folder,
+    write_index,
+)
 from meanbit.adapters.faiss.stored.side_folder import SideNotes, resolved, side_folder
 from meanbit.adapters.faiss.wrapper.index import UpgradedIndex
 from meanbit.adapters.faiss.wrapper.numbering import Numbering
 from meanbit.adapters.files import VectorTable
+from meanbit.adapters.files.shards import shards_in
 from meanbit.core.checks import as_matrix
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
@@ -38,19 +55,26 @@ from meanbit.core.storage import file_version
 
 IN_MEMORY = "the index in memory"
 
+_SCHEME = "faiss:"
 _RESTORED = ".restored"
 # File systems take 255 bytes, and the longest name made from a target's is a restored copy's draft.
 _LONGEST_NAME = 255 - len(f".{_RESTORED}.faiss.{'0' * 32}.tmp")
 
 
 def open_store(address: str, *, write: bool) -> Store:
-    path = resolved(address)
+    path = resolved(address.removeprefix(_SCHEME))
     if not path.exists():
         raise InputError(
             f"there is no file or folder at {address}. Check the path; "
             "a Chroma or Qdrant store needs its prefix, such as chroma:PATH"
         )
-    return FileStore(address, path)
+    inner = frameworks.index_in(path) if path.is_dir() and not is_upgraded(path) else None
+    return FileStore(address, inner or path)
+
+
+def open_target(address: str, *, write: bool) -> tuple[Store, str]:
+    store = FileStore(address, resolved(address.removeprefix(_SCHEME)))
+    return store.destination(address.removeprefix(_SCHEME), write=write)
 
 
 def store_of(client: Any) -> Store:
@@ -76,12 +100,15 @@ class FileStore(Store):
     folders: Folders
     threads = True
     names_collections = False
+    has_other_users = False  # A switch changes nothing for them.
+    dialect = FileDialect()
     rows_per_second = 60_000
     pause = "Have applications that change the index save it, and stop them until they load anew."
 
     def __init__(self, address: str, path: Path | None, held: Collection | None = None) -> None:
         self.address, self._source, self._held = address, path, held
-        self.notes, self.folders = SideNotes(path), _Files(self)
+        self.notes, self.folders = _Notes(path), _Files(self)
+        self.removal, self.chooses_target = _Removal(), bool(path and frameworks.framework_of(path))
         # A step opens its source several times, and text is slow to parse.
         self._parsed: dict[object, Collection] = {}
 
@@ -96,10 +123,10 @@ class FileStore(Store):
                 f"there is no file or folder at {path}. "
                 "A file holds one collection, so leave `collection` out"
             )
-        if path.is_dir() and not is_upgraded(path):
+        if path.is_dir() and not is_upgraded(path) and not shards_in(path):
             raise NotFound(
-                f"{path} is a folder with no upgraded index. Give the file inside it; "
-                "a Chroma or Qdrant folder needs its prefix, such as chroma:PATH"
+                f"{path} is a folder with no upgraded index, framework's store or shards. Give "
+                "the file inside it; a Chroma or Qdrant folder needs its prefix, as in chroma:PATH"
             )
         before = file_version(path)
         try:
@@ -118,6 +145,41 @@ class FileStore(Store):
     def exists(self, name: str) -> bool:
         return self._held is not None if name == IN_MEMORY else not is_vacant(resolved(name))
 
+    def with_documents(
+        self, collection: Collection, *, create: bool, allow_pickle: bool
+    ) -> Collection:
+        if create or frameworks.framework_of(Path(collection.identity)):
+            return Documented(collection, allow_pickle=allow_pickle)
+        return collection
+
+    def name_in_a_move(self, collection: Collection) -> str:
+        path = Path(collection.identity)
+        if collection.identity == IN_MEMORY:
+            return "vectors"
+        return path.parent.name if frameworks.framework_of(path) else path.name.partition(".")[0]
+
+    def application(self, collection: Collection) -> Application | None:
+        path = Path(collection.identity)
+        if collection.identity == IN_MEMORY:
+            return None
+        if is_upgraded(path):
+            opening = (
+                f"from meanbit.adapters.faiss import read_index\nindex = read_index({str(path)!r})"
+            )
+        elif plain_collection.is_array_file(path):
+            return None
+        else:
+            opening = f"import faiss\nindex = faiss.read_index({str(path)!r})"
+        return Application(
+            f"{opening}\nsearch = lambda query: index.search(query[None], 10)", [path]
+        )
+
+    def line_to_change(self, move: Move) -> str:
+        source, target = Path(move.source), Path(move.to)
+        if framework := frameworks.framework_of(target) or frameworks.framework_of(source):
+            return framework.line
+        return f"index = meanbit.adapters.faiss.read_index({move.to!r})"
+
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         path = resolved(to)
         if path.name and not os.path.isdir(side_folder(path)):
@@ -134,7 +196,7 @@ class FileStore(Store):
             code = getattr(contents.core, "code_size", 0) if contents and contents.lossy else 0
             held = {"codes" if code else "originals": size.rows * (code or 4 * source.dim)}
             held |= {"graph": size.graph} if size.graph else {}
-            alone = Option("leave it alone", None, held, held)
+            alone = Option("leave it alone", None, PROGRAM | held, held)
         # The frameworks' stores look for the first of these names.
         stem = os.path.splitext(source.name)[0] if self._source else "index"
         endings = chain([""], (f"-v{number}" for number in count(2)))
@@ -149,7 +211,8 @@ class FileStore(Store):
             usual = faiss.METRIC_L2 if source.metric == "euclid" else faiss.METRIC_INNER_PRODUCT
             metric_type = own.metric_type if (own := _own(source)) else usual
             rescore = None if layout.rescore == "none" else layout.rescore
-            engine = choice.engine_for(space, layout.index, rescore, metric_type, _contents(source))
+            kept = metric_type, _contents(source), layout.copies or 1
+            engine = choice.engine_for(space, layout.index, rescore, *kept)
             numbering = Numbering(own is not None and own.renumbers)
             write_index(UpgradedIndex(engine, metric_type, numbering), path)
         return self.open(name)
@@ -157,9 +220,14 @@ class FileStore(Store):
     def switch(self, move: Move) -> list[str]:
         if line := documents.hand_over(Path(move.source), Path(move.to)):
             return [f"Change the line that loads the store to: {line}"]
+        line, target = self.line_to_change(move), Path(move.to)
+        if move.elsewhere and documents.documents_of(target):
+            folder, name = str(target.parent), documents.beside(target, "").name
+            return [f"With {line}, load it as: FAISS.load_local({folder!r}, model, {name!r})"]
+        if frameworks.framework_of(Path(move.source)):
+            return [f"Change the store's import to: {line}"]
         return [
-            "Change the line that loads the index to: "
-            f"index = meanbit.adapters.faiss.read_index({move.to!r})",
+            f"Change the line that loads the index to: {line}",
             "Save it with meanbit.adapters.faiss.write_index. The source stays as it is.",
         ]
 
@@ -176,6 +244,31 @@ class FileStore(Store):
             f"Load {move.restored}: it is the source with the writes made since the cut-over. "
             "The source and the target stay as they are."
         ]
+
+
+class _Notes(SideNotes):
+    def are_needed(self, move: Move) -> bool:
+        """The frameworks' stores find their index by it."""
+        ends = Path(move.source), Path(move.to)
+        return ends[1].exists() and any(map(frameworks.framework_of, ends))
+
+
+class _Removal(Removal):
+    """Never a source, nor a target that holds the only copy of some documents."""
+
+    def describe(self, identity: str, *, is_target: bool) -> str | None:
+        path = Path(identity)
+        ours = is_target and is_upgraded(path) and not documents.documents_of(path)
+        return f"the index {path}" if ours else None
+
+    def remove(self, identity: str) -> None:
+        if (path := Path(identity)).is_dir():
+            remove_folder(path)
+        else:
+            path.unlink(missing_ok=True)
+            for file in side_folder(path).glob("*"):
+                if file.suffix != ".note":
+                    file.unlink()
 
 
 class _Files(Folders):

@@ -3,6 +3,7 @@
 import copyreg
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,13 +24,13 @@ from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.index import Index
 from meanbit.core.index.folder import MANIFEST, folder_place
 from meanbit.core.index.pickling import reduced
-from meanbit.core.index.saves import SavePlace
+from meanbit.core.index.saves import TUNED, SavePlace
 from meanbit.core.storage import StrPath
 
 _KIND, _VERSION = "FAISS wrapper", 1
 _LOADERS: dict[str, Any] = {rescored.KIND: rescored.Rescored, pending.KIND: pending.PendingEngine}
 # What a first save leaves in a folder if it is killed before the manifest.
-_LEFTOVER = re.compile(r"\..*\.(tmp|lock)|(vectors|codes)-[0-9a-f]{32}\.(bin|faiss)")
+_LEFTOVER = re.compile(r"\..*\.(tmp|lock)|(vectors|part|codes)-[0-9a-f]{32}\.(bin|faiss)")
 
 
 def is_upgraded(path: Path) -> bool:
@@ -40,6 +41,16 @@ def is_vacant(path: Path) -> bool:
     if not path.is_dir():
         return not path.exists()
     return all(_LEFTOVER.fullmatch(each.name) for each in path.iterdir())
+
+
+def remove_folder(path: Path) -> None:
+    """Only our own files, the manifest last. The folder stays if it holds others."""
+    for file in path.iterdir():
+        if _LEFTOVER.fullmatch(file.name) or file.name == TUNED:
+            file.unlink()
+    (path / MANIFEST).unlink(missing_ok=True)
+    with suppress(OSError):
+        path.rmdir()
 
 
 def _place(path: Path, *, one_file: bool) -> SavePlace:

@@ -83,6 +83,12 @@ class EdgeClient:
             self.folder(collection_name).create(edge_config(**settings), metadata)
         return True
 
+    def delete_collection(self, collection_name: str, **_: Any) -> bool:
+        owner = self._owner(collection_name)
+        assert owner is not None, "only companions are deleted this way"
+        owner.remove_companion()
+        return True
+
     def get_collection(self, collection_name: str, **_: Any) -> models.CollectionInfo:
         about = self.on_shard(collection_name, "info")
         indexes = {}

@@ -104,15 +104,25 @@ class ShardFolder:
         if self.exists:
             raise InputError(f"the edge shard {self.path} already exists. Give a new folder")
         if self._unfinished.exists():
-            for leftover in ("segments", "wal"):
-                shutil.rmtree(self.path / leftover, ignore_errors=True)
-            (self.path / _CONFIG).unlink(missing_ok=True)
+            self.remove()
         self._unfinished.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(self._unfinished, b"")
         write_atomically(self._metadata, json.dumps(metadata).encode())
         self._shard = qe.EdgeShard.create(str(self.path), config)
         self._shard.flush()
         self._unfinished.unlink()
+
+    def remove(self) -> None:
+        """Qdrant's own files."""
+        self.close()
+        for part in ("segments", "wal"):
+            shutil.rmtree(self.path / part, ignore_errors=True)
+        (self.path / _CONFIG).unlink(missing_ok=True)
+
+    def remove_companion(self) -> None:
+        shutil.rmtree(self.texts.parent)
+        with contextlib.suppress(OSError):
+            self.path.rmdir()  # Only if the shard has gone too.
 
     def config(self) -> models.CollectionConfig:
         """The shard's settings, as a collection's."""

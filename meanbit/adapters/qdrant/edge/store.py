@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from meanbit.adapters.contract import Folders, Move, Store
+from meanbit.adapters.contract import Application, Collection, Folders, Move, Removal, Store
 from meanbit.adapters.qdrant.edge.client import EdgeClient
 from meanbit.adapters.qdrant.edge.folder import ShardFolder
 from meanbit.adapters.qdrant.edge.shard import WrappedShard
@@ -21,14 +21,16 @@ class EdgeStore(QdrantStore):
 
     def __init__(self, engine: EdgeClient, shard: str | None, close: Callable[[], None]) -> None:
         folder = engine.root / (shard or "")
-        super().__init__(_EdgeConnection(engine, f"edge:{folder}", close, folder, shard))
+        alone = close == engine.close
+        super().__init__(_EdgeConnection(engine, f"edge:{folder}", close, folder, shard, alone))
         self.aliases, self.folders = None, _ShardFolders(engine.root)
+        self.removal = _ShardRemoval(engine)
 
     @classmethod
     def at(cls, folder: Path) -> Self:
         """A shard, or a folder of them."""
         if (folder / "segments").is_dir():
-            return cls._of_shard(folder)
+            return cls.of_shard(folder)
         engine = EdgeClient(folder)
         if not engine.get_collections().collections:
             raise InputError(
@@ -47,13 +49,30 @@ class EdgeStore(QdrantStore):
         return cls(shard._engine, shard._name, release)
 
     @classmethod
-    def _of_shard(cls, folder: Path) -> Self:
+    def of_shard(cls, folder: Path) -> Self:
         """The shard need not exist yet."""
         engine = EdgeClient(folder.parent)
         return cls(engine, folder.name, engine.close)
 
     def exists(self, name: str) -> bool:
         return bool(self.client.folder(name).is_taken)
+
+    def application(self, collection: Collection) -> Application | None:
+        if not self.connection.is_ours_alone:
+            return None
+        path, using = self.client.root / collection.identity, collection.vector
+        program = (
+            f"import qdrant_edge as qe\nshard = qe.EdgeShard.load({str(path)!r})\n"
+            + f"from meanbit.adapters.qdrant import wrap\nshard = wrap(shard, {str(path)!r})\n"
+            * bool(collection.space)
+            + f"nearest = lambda q: qe.Query.Nearest(q.tolist(), {using!r})\n"
+            + "search = lambda q: shard.query(qe.QueryRequest(10, query=nearest(q)))"
+        )
+        return Application(program, [path])
+
+    def line_to_change(self, move: Move) -> str:
+        path = str(self.client.root / move.target)
+        return f"shard = meanbit.adapters.qdrant.wrap(EdgeShard.load({path!r}), {path!r})"
 
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         if not (to.startswith("edge:") or os.sep in to):
@@ -62,7 +81,7 @@ class EdgeStore(QdrantStore):
         check_name(folder.name)
         if any((parent / "segments").is_dir() for parent in folder.parents):
             raise InputError(f"{folder} is inside an edge shard. Give as `to` a folder beside it")
-        return self if folder.parent == self.client.root else self._of_shard(folder), folder.name
+        return self if folder.parent == self.client.root else self.of_shard(folder), folder.name
 
     def switch(self, move: Move) -> list[str]:
         if move.in_place:
@@ -90,6 +109,20 @@ class _EdgeConnection(Connection):
         if index:
             self.client.on_shard(name, "optimize")
         self.client.on_shard(name, "flush")
+
+
+class _ShardRemoval(Removal):
+    """A source shard is the user's folder, and stays."""
+
+    def __init__(self, engine: EdgeClient) -> None:
+        self._engine = engine
+
+    def describe(self, identity: str, *, is_target: bool) -> str | None:
+        folder = self._engine.folder(identity)
+        return f"the shard {folder.path}" if is_target and folder.exists else None
+
+    def remove(self, identity: str) -> None:
+        self._engine.folder(identity).remove()
 
 
 class _ShardFolders(Folders):

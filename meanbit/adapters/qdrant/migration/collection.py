@@ -20,6 +20,7 @@ from meanbit.adapters.contract import (
     Layout,
     Rounding,
     ScoreScale,
+    Spare,
 )
 from meanbit.adapters.qdrant.migration import settings
 from meanbit.adapters.qdrant.migration.connection import Connection
@@ -30,7 +31,7 @@ from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.points import by_name, stored_matrix
 from meanbit.adapters.qdrant.stored.record import Entry, Record
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context
-from meanbit.adapters.qdrant.wrapper import guard
+from meanbit.adapters.qdrant.wrapper import guard, recovery
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
@@ -78,6 +79,11 @@ class QdrantCollection(Collection, InPlace):
         values = self.dim + sum(each.size for each in vectors.values())
         self.max_batch = fill.batch_limit(self.config, values, 1024)
         self._guarding = threading.Lock()
+        own = schema.dense_vectors(self.config.params.vectors)[self.user_vector]
+        self.is_exact = self.api.is_local
+        serves = self.ours and (self.ours.ranks or self.ours.space.scores == "centred")
+        if serves and not (self.api.is_local or schema.is_graphless(own)):
+            self.spare = _OriginalGraph(self)
 
     def _use(self, ours: AddedVector | None) -> None:
         self.ours = ours
@@ -87,7 +93,7 @@ class QdrantCollection(Collection, InPlace):
             self.tuning = self.searches
             kind = ours.entry.quantization
             index = None if kind in ("binary", "turbo", "none") else kind
-            self.layout = Layout(space.scores, space.codec or "none", None, "float32", index)
+            self.layout = replace(Layout.of(space, "float32", index), code_bytes=None)
 
     def carries(self, fingerprint: str) -> bool:
         return any(ours.entry.fingerprint == fingerprint for ours in self.setup.written)
@@ -288,6 +294,21 @@ class QdrantCollection(Collection, InPlace):
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
         return self.searches.run(queries, k, candidates)
+
+    def look_up(self, ids: Sequence[Id]) -> None:
+        self.client.retrieve(self.identity, list(ids))
+
+
+class _OriginalGraph(Spare):
+    what = "the graph of the original vector"
+    given_up = "A client without the wrapper will compare each query with every vector."
+
+    def __init__(self, collection: QdrantCollection) -> None:
+        self._connection, self._name = collection.connection, collection.identity
+
+    def drop(self) -> None:
+        run_blocking(recovery.drop_original_graph(Context(self._connection.api), self._name))
+        self._connection.flush(self._name, index=True)
 
 
 class InPlaceView(QdrantCollection):

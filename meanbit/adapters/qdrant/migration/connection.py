@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ class Connection:
     """Where it writes, if that is on this machine."""
     default: str | None = None
     """The collection that an address points at."""
+    is_ours_alone: bool = False
 
     @cached_property
     def api(self) -> Api:
@@ -66,9 +68,9 @@ class Connection:
             run_blocking(barriers.await_index(self.api, name))
 
 
-def connect(address: str) -> Connection:
+def connect(address: str, *, may_be_new: bool = False) -> Connection:
     place = address.partition(":")[2]
-    return _to_server(place) if "://" in place else _to_local_mode(folder_in(address))
+    return _to_server(place) if "://" in place else _to_local_mode(folder_in(address), may_be_new)
 
 
 def folder_in(address: str) -> Path:
@@ -126,8 +128,9 @@ def _to_server(url: str) -> Connection:
     return Connection(client, f"qdrant:{url}", client.close)
 
 
-def _to_local_mode(folder: Path) -> Connection:
-    if not (folder / "meta.json").is_file():
+def _to_local_mode(folder: Path, may_be_new: bool) -> Connection:
+    is_new = may_be_new and not (folder.exists() and (folder.is_file() or any(folder.iterdir())))
+    if not (is_new or (folder / "meta.json").is_file()):
         raise InputError(
             f"{folder} is not a folder of the Qdrant client's local mode. For a server give "
             "qdrant:http://HOST:6333, and for an edge shard edge:FOLDER"
@@ -138,4 +141,11 @@ def _to_local_mode(folder: Path) -> Connection:
         raise InputError(
             f"{folder} is open in another client. Close that, or pass it instead of the address"
         ) from error
-    return Connection(client, f"qdrant:{folder}", client.close, folder)
+
+    def close() -> None:
+        is_unused = is_new and not client.get_collections().collections
+        client.close()
+        if is_unused:  # Opening has made it, and a refused move leaves no trace.
+            shutil.rmtree(folder)
+
+    return Connection(client, f"qdrant:{folder}", close, folder, is_ours_alone=True)

@@ -8,17 +8,16 @@ from qdrant_client import models
 
 from meanbit.adapters.contract import Capabilities, Description, Layout, Option
 from meanbit.adapters.contract.layout import Trial
+from meanbit.adapters.qdrant.api import Api
 from meanbit.adapters.qdrant.migration.collection import QdrantCollection
 from meanbit.adapters.qdrant.migration.quantization import TRIAL_ROWS, can_try, tried
-from meanbit.adapters.qdrant.stored import schema
+from meanbit.adapters.qdrant.stored import barriers, schema
 from meanbit.adapters.qdrant.stored.record import BITS, Quantization, graph_width
 
 _BITS = {"float32": 32, "float16": 16, "uint8": 8, "turbo4": 4, "turbo8": 8, "turbo16": 16}
 _WIDER = [kind for kind, bits in BITS.items() if bits > 1]
-_LAST_STEP = (
-    "Once every client is wrapped, free the second graph: call "
-    "meanbit.adapters.qdrant.drop_original_graph with the client and the collection's name."
-)
+# What a process takes that holds a shard, and what the client's models add once it is wrapped.
+_PROGRAM, _WRAPPER = {"program": 50_000_000}, {"meanbit's wrapper": 70_000_000}
 CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"), indexes=tuple(BITS))
 
 
@@ -32,8 +31,8 @@ def params_of(source: Description) -> models.VectorParams:
 class Costs:
     """Bytes for the whole collection. Payloads and other vectors are left out."""
 
-    def __init__(self, source: Description, is_local: bool) -> None:
-        self.source, self.rows, self.is_local = source, source.rows, is_local
+    def __init__(self, source: Description, api: Api) -> None:
+        self.source, self.rows, self.is_local = source, source.rows, (is_local := api.is_local)
         params = self.params = params_of(source)
         config = source.details.config if isinstance(source.details, QdrantCollection) else None
         self.originals = self.rows * source.dim * _BITS[schema.datatype(params)] // 8
@@ -46,8 +45,9 @@ class Costs:
         # However few its rows, a trial walks the graph.
         self.tried_graph = models.HnswConfigDiff(**graph, m=links, full_scan_threshold=10)
         self.tries = not is_local and self.rows >= TRIAL_ROWS and can_try()
-        self.on_server = config is not None and source.details.connection.folder is None
-        self.on_edge = not (config is None or self.on_server or is_local)
+        self.on_server = barriers.is_server(api)
+        self.on_edge = not (self.on_server or is_local)
+        self.program = {} if self.on_server else _PROGRAM
         self.native_codes = int(self.rows * source.dim * schema.code_bits(quantization) / 8)
 
     def codes(self, kind: Any, width: int) -> int:
@@ -64,7 +64,11 @@ class Costs:
             now = self.upgraded(source.layout, in_place=True)
             return Option(label, None, now.ram, now.disk, now.scan, source.layout.codec)
         disk = {"codes": self.native_codes, "graph": self.graph, "originals": self.originals}
-        ram = disk | {"originals": 0 if schema.is_on_disk(self.params) else self.originals}
+        ram = (
+            self.program
+            | disk
+            | {"originals": 0 if schema.is_on_disk(self.params) else self.originals}
+        )
         return Option(label, None, ram, disk)
 
     def native(self, kind: Quantization) -> Option:
@@ -73,7 +77,7 @@ class Costs:
         return Option(
             f"Qdrant's {_label(kind)}",
             None,
-            disk | {"originals": 0},
+            self.program | disk | {"originals": 0},
             disk,
             scan="codes",
             native_codec="binary" if kind == "binary" else None,
@@ -131,26 +135,21 @@ class Costs:
         if self.is_local:
             disk = ram = {"side data": self.rows * width * 4, "originals": self.originals}
         return Option(
-            "centred floats"
+            f"{'whitened' if layout.whiten else 'centred'} floats"
             if floats
             else f"{layout.codec} codes" + wide * f", {_label(layout.index)}",
             layout,
-            ram,
+            self.program | (_WRAPPER if self.on_edge else {}) | ram,
             disk,
             scan="exact" if floats else "codes",
             notices=self._notices(layout, in_place),
             trial=self.trial(layout.index) if (wide or compared) and not centred else None,
             bits=BITS.get(cast(Quantization, layout.index), 1),
-            last_step="" if self.is_local or finished else _LAST_STEP,
+            finished={} if self.is_local or finished else {"second graph": self.graph},
         )
 
     def _is_finished(self) -> bool:
-        own = self.source.details
-        vectors = (
-            schema.dense_vectors(own.config.params.vectors)
-            if self.on_edge or self.on_server
-            else {}
-        )
+        vectors = schema.dense_vectors(self.source.details.config.params.vectors)
         return any(map(schema.is_graphless, vectors.values()))
 
     def _notices(self, layout: Layout, in_place: bool) -> list[str]:
@@ -178,15 +177,15 @@ class Costs:
         return notices
 
 
-def options(source: Description, is_local: bool) -> list[Option]:
-    costs = Costs(source, is_local)
+def options(source: Description, api: Api) -> list[Option]:
+    costs, own = Costs(source, api), source.details
     # A model leaves out the graph's misses, so it is not set beside trials.
     others = [Layout("original", index=kind) for kind in _WIDER]
     others = others if costs.tries else [Layout("original", "binary-centred")]
-    in_place = costs.on_server and source.details.in_place is not None
+    in_place = costs.on_server and isinstance(own, QdrantCollection) and own.in_place is not None
     return [
         costs.as_it_is(),
-        *(costs.native(kind) for kind in BITS if not (is_local or source.layout)),
+        *(costs.native(kind) for kind in BITS if not (api.is_local or source.layout)),
         *(
             costs.upgraded(each.completed(CAPABILITIES), in_place=in_place, compared=True)
             for each in (Layout("centred"), Layout("original"), *others)

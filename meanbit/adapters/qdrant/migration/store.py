@@ -21,6 +21,7 @@ from meanbit.adapters.contract import (
     Notes,
     NotFound,
     Option,
+    Removal,
     Store,
 )
 from meanbit.adapters.keyvalue import KeyValue
@@ -29,10 +30,11 @@ from meanbit.adapters.qdrant.failures import is_forbidden, is_transient
 from meanbit.adapters.qdrant.migration import costs, settings, switch
 from meanbit.adapters.qdrant.migration.collection import QdrantCollection
 from meanbit.adapters.qdrant.migration.connection import Connection, borrow, connect, folder_in
+from meanbit.adapters.qdrant.migration.dialect import QdrantDialect
 from meanbit.adapters.qdrant.stored import added_vector, barriers, schema
 from meanbit.adapters.qdrant.stored.companion import SUFFIX, Companion, real_name
 from meanbit.adapters.qdrant.stored.record import Entry, Record
-from meanbit.adapters.qdrant.stored.state import AddedVector
+from meanbit.adapters.qdrant.stored.state import AddedVector, record_of
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
 
@@ -49,6 +51,14 @@ def open_store(address: str, *, write: bool) -> Store:
     return QdrantStore(connect(address))
 
 
+def open_target(address: str, *, write: bool) -> tuple[Store, str]:
+    if address.startswith("edge:"):
+        from meanbit.adapters.qdrant.edge.store import EdgeStore
+
+        return EdgeStore.of_shard(folder := folder_in(address)), folder.name
+    return QdrantStore(connect(address, may_be_new=True)), ""
+
+
 def store_of(client: Any) -> Store:
     if is_shard(client) and hasattr(client, "unwrapped"):
         from meanbit.adapters.qdrant.edge.store import EdgeStore
@@ -59,6 +69,7 @@ def store_of(client: Any) -> Store:
 
 class QdrantStore(Store):
     notes: "_Notes"
+    dialect = QdrantDialect()
     deploy = "Deploy wrap(client) in every application. It changes nothing as yet."
     pause = "Pause writers that use the collection's own name and not an alias."
 
@@ -69,7 +80,8 @@ class QdrantStore(Store):
         self.takes_workers = barriers.is_server(self.api)
         self.rows_per_second = 500 if self.api.is_local else 3000
         self.notes = _Notes(self.api)
-        self.aliases = _Aliases(self.api)
+        self.aliases, self.removal = _Aliases(self.api), _Removal(self.api)
+        self.has_other_users = not connection.is_ours_alone
         self.folders = _LocalFolder(connection.folder) if connection.folder else None
 
     def __exit__(self, *_: object) -> None:
@@ -94,12 +106,26 @@ class QdrantStore(Store):
     def exists(self, name: str) -> bool:
         return self._is_collection(name)
 
+    def names(self) -> list[str]:
+        if self.connection.default:
+            return [self.connection.default]
+        return [
+            name for name in self._names() if not name.endswith(SUFFIX) and not self._is_copy(name)
+        ]
+
+    def _is_copy(self, name: str) -> bool:
+        """Its source stands for it, until the migration is finished."""
+        return bool(run_blocking(self.notes.of(name).read(["state"])))
+
+    def line_to_change(self, move: Move) -> str:
+        return "client = meanbit.adapters.qdrant.wrap(client)"
+
     def destination(self, to: str, *, write: bool) -> tuple[Store, str]:
         check_name(to)
         return self, to
 
     def assess(self, source: Description, to: str | None, *, in_place: bool) -> Assessment:
-        return Assessment(costs.options(source, self.api.is_local), self._checks(in_place))
+        return Assessment(costs.options(source, self.api), self._checks(in_place))
 
     def offer(self, source: Description, wanted: Layout, *, in_place: bool) -> Option:
         own = _own(source)
@@ -110,7 +136,7 @@ class QdrantStore(Store):
                     f"{source.name!r} keeps a vector as turbo4, whose length Qdrant changes each "
                     "time it is written, so a copy would differ. Migrate it in place"
                 )
-        sizes = costs.Costs(source, self.api.is_local)
+        sizes = costs.Costs(source, self.api)
         return sizes.upgraded(wanted.completed(costs.CAPABILITIES), in_place=in_place)
 
     def _checks(self, in_place: bool) -> list[Check]:
@@ -138,7 +164,9 @@ class QdrantStore(Store):
         schema.check_fits(space, params)
         if not self._is_collection(name):
             kind: Any = layout.index
-            entry = own.entry_for(space, kind) if own else Entry.of(space, kind or "binary")
+            entry = (
+                own.entry_for(space, kind) if own else Entry.of(space, kind or self._usual(space))
+            )
             ours = AddedVector(entry, space, user_vector)
             wanted = {
                 "vectors_config": {user_vector: params.model_copy(update=schema.to_disk(params))}
@@ -157,11 +185,22 @@ class QdrantStore(Store):
         return target
 
     def switch(self, move: Move) -> list[str]:
+        if move.elsewhere:
+            return [
+                f"Point your applications at {move.to!r} in {self.address}, through wrap(client)."
+            ]
         return run_blocking((switch.serve if move.in_place else switch.to_target)(self.api, move))
 
     def switch_back(self, move: Move) -> list[str]:
         undo = switch.withdraw if move.in_place else switch.to_source
         return run_blocking(undo(self.api, move))
+
+    def _usual(self, space: Space) -> Any:
+        """The 1-bit quantization for vectors that cannot be tried first."""
+        lacks_turbo = self.api.is_local or run_blocking(
+            schema.version_fault(self.api, schema.TURBO)
+        )
+        return "binary" if lacks_turbo or space.codec is None else "turbo"
 
     def _is_collection(self, name: str) -> bool:
         check_name(name)
@@ -185,6 +224,33 @@ class _Notes(Notes):
         names = sorted(each.name for each in self.api.client.get_collections().collections)
         owners = [name.removesuffix(SUFFIX) for name in names if name.endswith(SUFFIX)]
         return [to for to in owners if run_blocking(Companion(self.api, to).read([_HAS_NOTES]))]
+
+    def tidy(self, to: str) -> None:
+        client, companion = self.api.client, Companion(self.api, to)
+        self.made.discard(to)
+        if client.collection_exists(to) and record_of(to, client.get_collection(to)):
+            run_blocking(companion.delete([_HAS_NOTES]))
+        elif client.collection_exists(companion.name):
+            client.delete_collection(companion.name)
+
+
+class _Removal(Removal):
+    def __init__(self, api: Api) -> None:
+        self._api = api
+
+    def describe(self, identity: str, *, is_target: bool) -> str | None:
+        return (
+            f"the collection {identity}" if self._api.client.collection_exists(identity) else None
+        )
+
+    def remove(self, identity: str) -> None:
+        client, companion = self._api.client, Companion(self._api, identity)
+        if client.collection_exists(identity):
+            client.delete_collection(identity)
+        if client.collection_exists(companion.name) and not run_blocking(
+            companion.read([_HAS_NOTES])
+        ):
+            client.delete_collection(companion.name)
 
 
 class _TargetNotes(Companion):
