@@ -37,19 +37,24 @@ def short_lease(monkeypatch):
     monkeypatch.setattr(fence, "QUIET_LEASE_SECONDS", 0.3)
 
 
+def _fallbacks(caplog):
+    return [each.message for each in caplog.get_records("call") if "its codes" in each.message]
+
+
 @pytest.fixture
-def falls_back():
+def falls_back(caplog):
     """For a test in which searches are meant to go without our vector."""
+    yield
+    assert _fallbacks(caplog)
 
 
 @pytest.fixture(autouse=True)
 def no_other_fallback(request, caplog):
     """A fallback gives the right hits, and so would hide a request that the server refuses."""
     yield
-    told = [each.message for each in caplog.get_records("call") if "its codes" in each.message]
     # A node that is going down refuses searches of any form.
-    if request.path.stem != "test_cluster":
-        assert bool(told) == ("falls_back" in request.fixturenames), told
+    if request.path.stem != "test_cluster" and "falls_back" not in request.fixturenames:
+        assert not _fallbacks(caplog)
 
 
 @pytest.fixture(scope="session")

@@ -172,7 +172,8 @@ class Round:
             self.tally["searches"] += 1
             steady = fault and not _search_fault(raw, number) and self.going_down == began
             if steady and began % 2 == 0:
-                self.faults.append(f"a wrapped search failed: {fault}")
+                self._note("the search", number)
+                self.faults.append(f"a wrapped search failed: {fault}: {self._story(number)}")
 
     def _kill(self, draw):
         time.sleep(draw.uniform(0, 1) ** 2)

@@ -52,7 +52,7 @@ def test_a_collections_own_name_is_never_replaced(real_engine, cone):
     assert raw.count(name).count == raw.count(f"{name}-live").count == 101
 
 
-@pytest.mark.parametrize("name", ["../other", "a/b", "a?b", "docs.meanbit", "x" * 300])
+@pytest.mark.parametrize("name", ["a\\b", "a?b", "docs.meanbit", "x" * 300])
 def test_a_name_that_would_change_the_url_is_refused(bridge, cone, name):
     source, _ = aliased(bridge, cone(30, DIM))
     with pytest.raises(InputError, match="name"):

@@ -116,8 +116,7 @@ def test_a_stream_freezes_under_strict_mode(served, cone):
     assert client.space(name) is not None
 
 
-@pytest.mark.usefixtures("falls_back")
-def test_a_filter_at_strict_modes_limit_still_works(served, fit, cone):
+def test_a_filter_at_strict_modes_limit_still_works(served, falls_back, fit, cone):
     strict = m.StrictModeConfig(enabled=True, filter_max_conditions=1, condition_max_size=2)
     client, name, vectors = wrap(served.client), served.name(), cone(40, DIM)
     client.create_collection(name, params(DIM), strict_mode_config=strict, space=fit())

@@ -46,7 +46,7 @@ class Costs:
         self.tried_graph = models.HnswConfigDiff(**graph, m=links, full_scan_threshold=10)
         self.tries = not is_local and self.rows >= TRIAL_ROWS and can_try()
         self.on_server = barriers.is_server(api)
-        self.on_edge = not (self.on_server or is_local)
+        self.on_edge = not hasattr(api.client, "init_options")
         self.program = {} if self.on_server else _PROGRAM
         self.native_codes = int(self.rows * source.dim * schema.code_bits(quantization) / 8)
 

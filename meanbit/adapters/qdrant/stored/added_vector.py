@@ -125,8 +125,8 @@ async def place(
 
 
 async def _change(api: Api, name: str, vector: str, change: models.VectorParamsDiff) -> None:
-    await barriers.await_idle(api, name)
-    await api.update_collection(name, vectors_config={vector: change})
+    update = partial(api.update_collection, name, vectors_config={vector: change})
+    await fence.changing_vectors(api, name, update)
     await barriers.await_settings(api, name)
 
 

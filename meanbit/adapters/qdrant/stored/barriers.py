@@ -55,11 +55,36 @@ async def await_idle(api: Api, name: str) -> None:
 
     Qdrant 1.19.0 then forgets the deletes made during those, and the points come back.
     """
-    if is_server(api) and not await _await_optimizer(api, name, lambda _: False):
+    if is_server(api) and not (
+        await _await_optimizer(api, name, lambda _: False) and await _await_replicas(api, name)
+    ):
         raise CheckFailed(
             f"Qdrant is still optimising {name!r}, and a change to its vectors now could bring "
             "deleted points back. Pause its writers until it is green, then run this again"
         )
+
+
+async def is_replicated(api: Api, name: str) -> bool:
+    """Shard keys and operators add replicas that `replication_factor` does not show."""
+    if not is_server(api):
+        return False
+    layout = await api.collection_cluster_info(name)
+    replicas = [each.shard_id for each in (*layout.local_shards, *layout.remote_shards)]
+    return len(set(replicas)) < len(replicas)
+
+
+async def _await_replicas(api: Api, name: str) -> bool:
+    """A collection's status comes from one replica of each shard. Only telemetry has them all."""
+    began = time.monotonic()
+    while await is_replicated(api, name):
+        report = await api.cluster_telemetry(details_level=3, timeout=_SYNC_SECONDS)
+        shards = (name in report.collections and report.collections[name].shards) or []
+        if all(replica.status != "yellow" for shard in shards for replica in shard.replicas):
+            break
+        if (waited := time.monotonic() - began) > _STALL_SECONDS:
+            return False
+        await api.pause(min(0.1 + waited / 10, 5))
+    return True
 
 
 async def await_index(api: Api, name: str) -> None:

@@ -97,13 +97,17 @@ class Fences:
         self._api = api
         self._posted: dict[str, float] = {}
 
+    async def announce(self, name: str) -> None:
+        announced = time.monotonic() - self._posted.get(name, -math.inf) < FORGET_SECONDS / 2
+        if barriers.is_server(self._api) and not announced:
+            await self._post(name, "near")
+            await self._api.pause(QUIET_LEASE_SECONDS)
+            self._posted[name] = time.monotonic()
+
     async def put_up(self, name: str) -> Callable[[], bool]:
         """Returns a function that tells whether there is still time to write."""
         api = self._api
-        announced = time.monotonic() - self._posted.get(name, -math.inf) < FORGET_SECONDS / 2
-        if barriers.is_server(api) and not announced:
-            await self._post(name, "near")
-            await api.pause(QUIET_LEASE_SECONDS)
+        await self.announce(name)
         self._posted[name] = began = time.monotonic()
         await self._post(name, "up")
         await api.pause(LEASE_SECONDS)
@@ -133,24 +137,19 @@ class Fences:
 
 
 async def changing_vectors(api: Api, name: str, change: Callable[[], Awaitable[object]]) -> None:
-    """Add or delete a vector, with no optimisation running and no wrapped write under way.
+    """Add, change or delete a vector, with no optimisation running and no wrapped write under way.
 
     Replicas change at different moments. In Qdrant 1.19.0 one that refuses a write for naming the
     vector, while another takes it, never receives that write.
     """
     fences = Fences(api)
-    await barriers.await_idle(api, name)
     try:
-        if barriers.is_server(api) and await _is_replicated(api, name):
+        if is_replicated := await barriers.is_replicated(api, name):
+            await fences.announce(name)
+        await barriers.await_idle(api, name)
+        if is_replicated:
             await fences.put_up(name)
             await barriers.await_idle(api, name)
         await change()
     finally:
         await fences.finish(name)
-
-
-async def _is_replicated(api: Api, name: str) -> bool:
-    """Shard keys and operators add replicas that `replication_factor` does not show."""
-    layout = await api.collection_cluster_info(name)
-    replicas = [each.shard_id for each in (*layout.local_shards, *layout.remote_shards)]
-    return len(set(replicas)) < len(replicas)

@@ -199,6 +199,7 @@ class Context:
                 # Reading the settings needs every shard, which the call itself may not.
                 if setup is None or fresh or not is_transient(error):
                     raise
+                now -= 0.9 * self.refresh  # So that it is soon tried again.
             if len(self._setups) >= _MAX_CACHED:
                 self._setups.clear()
                 self._fences.latest.clear()
