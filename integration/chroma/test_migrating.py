@@ -1,6 +1,7 @@
 """What is particular to migrating Chroma. The steps themselves are in integration/migration."""
 
 import shlex
+from dataclasses import replace
 
 import chromadb
 import numpy as np
@@ -48,7 +49,8 @@ def run_the_plan(folder):
     (folder.parent / f"{folder.name}-v2").touch()
     told = steps.plan(f"chroma:{folder}", "docs").steps
     commands = [shlex.split(step.partition(": meanbit ")[2]) for step in told]
-    assert [words[0] for words in commands if words] == ["migrate", "verify", "cutover", "rollback"]
+    order = ["migrate", "verify", "cutover", "rollback", "finish"]
+    assert [words[0] for words in commands if words] == order
     for words in filter(None, commands):
         with pytest.raises(SystemExit) as ended:
             main(words)
@@ -113,9 +115,10 @@ def test_an_erased_distance_key_does_not_change_the_metric(plain, rows, queries)
 def test_the_plan_claims_no_saving_while_floats_stay_in_the_graph(plain, cone):
     plain.create_collection("docs").add(names(100), cone(100, 384))
     store = open_store(plain)
+    large = replace(store.open("docs").describe(), rows=1_000_000)
     ram = {
         option.label: sum(option.ram.values())
-        for option in store.assess(store.open("docs").describe(), None, in_place=False).options
+        for option in store.assess(large, None, in_place=False).options
     }
     assert ram["centred floats"] >= ram["leave it alone"] > 2 * ram["compact, allocated"]
 

@@ -82,8 +82,7 @@ def printed(cli, outcome):
 @pytest.mark.parametrize("make", [make_faiss, make_chroma, make_old_chroma, make_qdrant, make_edge])
 def test_the_steps_that_the_plan_prints_run(cli, vectors, make):
     store, _ = make(vectors[:200])
-    # They end with the rollback, and then the first command once more.
-    assert "caught up" in (out := printed(cli, cli("plan", *store)).out) or "copied" in out
+    assert "would remove" in printed(cli, cli("plan", *store)).out
 
 
 @pytest.mark.parametrize(
@@ -109,16 +108,15 @@ def test_each_step_prints_a_next_one_that_runs(cli, vectors, make):
     assert "tuned" in cli("tune", *store, *to, *queries).out
     assert "cut over" in (switched := printed(cli, copied)).out
     assert cli("drift", *store, *to, "--json").json["shift"] < 0.05
-    assert ("cut over" if to else "rolled back") in printed(cli, switched).out
+    assert ("cut over" if to else "would remove") in printed(cli, switched).out
     assert "rolled back" in (undone := cli("rollback", *store, *to)).out
     assert "200" in printed(cli, undone).out
 
 
-@pytest.mark.parametrize("to", ["qdrant:db", "chroma:./db", "edge:db", "https://me:secret@host"])
-def test_another_kind_of_store_is_no_target_for_a_file(cli, vectors, to):
-    before = sorted(os.listdir())
+def test_a_url_without_its_kind_of_store_is_no_target(cli, vectors):
+    before, to = sorted(os.listdir()), "https://me:secret@host"
     error = cli("migrate", "docs.npy", "--scores", "original", "--to", to, status=2).err
-    assert "another store" in error and "secret" not in error and sorted(os.listdir()) == before
+    assert "no kind of store" in error and "secret" not in error and sorted(os.listdir()) == before
 
 
 def test_recall_on_a_lossy_source_says_what_it_is_measured_against(cli, vectors):
@@ -172,7 +170,7 @@ def test_commands_and_functions_have_the_same_options():
     for name, command in typer.main.get_command(app).commands.items():
         if name != "demo":
             function = getattr(meanbit.migrate, "evaluate" if name == "eval" else name)
-            keywords = inspect.signature(function).parameters.keys() - {"progress"}
+            keywords = inspect.signature(function).parameters.keys() - {"progress", "wanted"}
             assert {each.name for each in command.params} - {"as_json", "report"} == keywords
 
 

@@ -27,6 +27,8 @@ STORES = {
     "v1-floats": ({"scores": "centred", "codec": None}, None),
     "v1-float-flat": ({"scores": "centred", "codec": None, "queries": VECTORS[:40] + 1}, None),
     "v1-stream": (None, None),
+    "v2-index": ({"scores": "original"}, None),
+    "v2-binary-flat": ({"scores": "original", "codec": "binary-centred"}, "binary-flat"),
 }
 
 
@@ -56,7 +58,7 @@ def test_a_stored_index_gives_the_same_hits(name):
     assert stale is None or not stale.any()
 
 
-@pytest.mark.parametrize("name", [name for name in STORES if name != "v1-index"])
+@pytest.mark.parametrize("name", [name for name in STORES if not name.endswith("index")])
 def test_false_contents_under_a_true_checksum_are_refused_or_harmless(name, tmp_path):
     shutil.copytree(STORED / name, tmp_path / name)
     (file,) = [
@@ -67,7 +69,8 @@ def test_false_contents_under_a_true_checksum_are_refused_or_harmless(name, tmp_
     kind = {"v1-floats": "centred FAISS index", "v1-stream": "stream"}.get(
         name, "rescored FAISS index"
     )
-    settings, arrays = storage.unpack(kind, 1, file.read_bytes())
+    version = int(name[1])
+    settings, arrays = storage.unpack(kind, version, file.read_bytes())
     forgeries = [
         ({**settings, key: bad}, arrays) for key in settings for bad in (None, 7, "../x", {})
     ]
@@ -77,7 +80,7 @@ def test_false_contents_under_a_true_checksum_are_refused_or_harmless(name, tmp_
         forgeries.append((settings, {k: v for k, v in arrays.items() if k != key}))
     refused = 0
     for forgery in forgeries:
-        file.write_bytes(storage.pack(kind, 1, *forgery))
+        file.write_bytes(storage.pack(kind, version, *forgery))
         try:
             index = read_index(tmp_path / name / "index")
         except InputError:

@@ -119,7 +119,7 @@ def test_a_saved_faiss_store_is_migrated_changed_and_saved(corpus, tmp_path, sco
     embeddings, folder = Rows(corpus()), str(tmp_path)
     plain = PlainFAISS.from_texts(TEXTS, embeddings, METADATA, ids=TEXTS)
     plain.save_local(folder)
-    with pytest.raises(InputError, match="meanbit migrate"):
+    with pytest.raises(ValueError, match="allow_dangerous_deserialization"):
         FAISS.load_local(folder, embeddings)
     migrate(tmp_path / "index.faiss", scores=scores, to=str(tmp_path / "index.upgraded"))
     store = FAISS.load_local(folder, embeddings, allow_dangerous_deserialization=True)
@@ -138,15 +138,16 @@ def test_a_saved_faiss_store_is_migrated_changed_and_saved(corpus, tmp_path, sco
     assert (found[1].metadata, again.index.ntotal) == ({"side": 5}, 60)
 
 
-def test_a_plain_store_that_changed_after_the_migration_is_noticed(corpus, tmp_path):
+def test_a_plain_store_that_changed_before_the_cut_over_stays_live(corpus, tmp_path):
     plain = PlainFAISS.from_texts(TEXTS, Rows(corpus()), ids=TEXTS)
     plain.save_local(str(tmp_path))
     migrate(tmp_path / "index.faiss", scores="original", to=str(tmp_path / "index.upgraded"))
     plain.delete(["3", "59"])
     plain.add_texts(["70", "59"])
     plain.save_local(str(tmp_path))
-    with pytest.raises(InputError, match="changed since it was migrated"):
-        FAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
+    store = FAISS.load_local(str(tmp_path), Rows(corpus()), allow_dangerous_deserialization=True)
+    assert store.index_to_docstore_id == plain.index_to_docstore_id
+    assert store.similarity_search("70", 1)[0].page_content == "70"
 
 
 @pytest.fixture
@@ -236,9 +237,8 @@ def test_qdrant_takes_uuids_and_filters_as_langchain_does(open_empty, fitted, co
     assert {each.id for each in store.similarity_search("7", 99)} == set(map(str, ids[3::2]))
 
 
-def test_faiss_from_texts_needs_to_be_told_the_scores(corpus):
-    with pytest.raises(InputError, match="scores="):
-        FAISS.from_texts(TEXTS, Rows(corpus()))
+def test_faiss_from_texts_is_plain_unless_told_the_scores(corpus):
+    assert type(FAISS.from_texts(TEXTS, Rows(corpus()))) is PlainFAISS
     store = FAISS.from_texts([str(row) for row in range(200)], Rows(corpus()), scores="centred")
     assert isinstance(store.index.space, meanbit.Space)
     assert store.similarity_search("12", 1)[0].page_content == "12"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
+from meanbit.adapters.contract.layout import RUNTIME
 from meanbit.cli.demo_texts import MODEL, Encoder, docstrings
 from meanbit.cli.parts import Part, Table, Text
 from meanbit.cli.views import diagnosis_parts, view
@@ -86,7 +87,8 @@ def demo(
         tune(source, to=target, queries=known, progress=progress)
         upgraded = read_index(target)
         truth = flat.search(unseen, _K)[1]
-        shared = report.ram["shared matrix"]
+        shared, fixed = report.ram["shared matrix"], ("program", *RUNTIME, "shared matrix")
+        held = sum(size for part, size in report.ram.items() if part not in fixed)
         return Demo(
             str(model or MODEL),
             len(documents),
@@ -94,7 +96,7 @@ def demo(
             questions[len(known)],
             diagnose(vectors),
             _measure(flat, vectors.nbytes, unseen, truth, documents),
-            _measure(upgraded, sum(report.ram.values()) - shared, unseen, truth, documents),
+            _measure(upgraded, held, unseen, truth, documents),
             shared,
             keep,
         )
@@ -134,6 +136,10 @@ def _(found: Demo) -> Iterator[Part]:
             ("queries a second, singly", *(f"{s.single_queries_per_second:,.0f}" for s in sides)),
             ("queries a second, batched", *(f"{s.batch_queries_per_second:,.0f}" for s in sides)),
         ],
+    )
+    fixed = decimal(sum(RUNTIME.values()))
+    yield Text(
+        f"A process also takes about {fixed} for meanbit itself, so small indexes save no RAM."
     )
     yield Text(f"The best hit for {found.query!r}", "heading")
     hits = [f"{side.best_score:.4f}  {side.best_hit}" for side in sides]

@@ -52,8 +52,9 @@ def _(plan: Plan) -> Iterator[Part]:
         yield from _step(step, f"{number}. ")
     if plan.command:
         yield Text(
-            f"Migrating should take about {_duration(plan.seconds)} and {decimal(plan.own_peak_ram)} "
-            f"of RAM. The store needs up to {decimal(plan.peak_disk)} of disk meanwhile."
+            f"Migrating should take about {_duration(plan.seconds)} and "
+            f"{decimal(plan.own_peak_ram)} of RAM. The store needs up to "
+            f"{decimal(plan.peak_disk)} of disk meanwhile."
         )
     yield from warnings(plan.notices)
     yield Text("The vectors", "heading")
