@@ -8,6 +8,7 @@ folder, and dies with the process that started it.
 """
 
 import atexit
+import fcntl
 import json
 import os
 import shutil
@@ -86,6 +87,8 @@ class Node(Server):
         """Also after `stop` or `kill`, with the same data and ports."""
         program = Path(shutil.which(PROGRAM) or PROGRAM).resolve()
         with (self.folder / "log").open("ab") as log:
+            # The node inherits this lock, so a start waits until a killed one is gone.
+            fcntl.flock(log, fcntl.LOCK_EX)
             self.process = subprocess.Popen(
                 ["/bin/sh", "-c", _TIED, "sh", program, "--disable-telemetry", *self._arguments],
                 cwd=self.folder,

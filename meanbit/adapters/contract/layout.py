@@ -10,7 +10,7 @@ from meanbit.core.codecs import SIGN_CODECS
 from meanbit.core.errors import InputError
 from meanbit.core.space.space import Space
 
-RUNTIME = {"meanbit's compiler": 112_000_000}
+RUNTIME = {"meanbit's compiler": 130_000_000}
 """What a process takes for scanning codes itself, however few."""
 
 

@@ -15,6 +15,7 @@ from meanbit.core.analysis.ranking import ScoreComparison
 from meanbit.core.checks import check_count
 from meanbit.core.errors import InputError
 from meanbit.core.recall.effort import check_recall
+from meanbit.core.space.fit import FIT_ROWS
 from meanbit.core.storage import StrPath
 from meanbit.migrate.reports import Choice, OnProgress, Plan
 from meanbit.migrate.runtime.retrying import bare
@@ -29,7 +30,7 @@ from meanbit.migrate.study.verdict import judged
 
 _FIXED_SECONDS = 5.0
 _FIXED = ("program", *RUNTIME)
-_OWN_RAM = 230_000_000  # Of a migration, beside its sample and the stores that it opens itself.
+_OWN_RAM = 280_000_000  # Of a migration, beside its sample and the stores that it opens itself.
 
 
 def plan(
@@ -87,7 +88,8 @@ def plan(
         best, peak_ram, peak_disk = verdict.best, _total(choices[0].ram), _total(choices[0].disk)
         notices, command, target = list(filter(None, [source.lossy])), None, None
         steps: list[str] = []
-        own_peak = _OWN_RAM + 2 * study.sample.vectors.nbytes
+        sample = study.sample.vectors
+        own_peak = _OWN_RAM + 2 * sample.nbytes + 3 * sample[:FIT_ROWS].nbytes
         if best is not None and (layout := best.layout) is not None:
             offer = store.offer(described, layout, in_place=in_place)
             # In place, the originals are held once.

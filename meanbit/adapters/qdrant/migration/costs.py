@@ -17,7 +17,7 @@ from meanbit.adapters.qdrant.stored.record import BITS, Quantization, graph_widt
 _BITS = {"float32": 32, "float16": 16, "uint8": 8, "turbo4": 4, "turbo8": 8, "turbo16": 16}
 _WIDER = [kind for kind, bits in BITS.items() if bits > 1]
 # What a process takes that holds a shard, and what the client's models add once it is wrapped.
-_PROGRAM, _WRAPPER = {"program": 50_000_000}, {"meanbit's wrapper": 70_000_000}
+_PROGRAM, _WRAPPER = {"program": 100_000_000}, {"meanbit's wrapper": 70_000_000}
 CAPABILITIES = Capabilities("Qdrant", ("rotated", "binary-centred", "binary"), indexes=tuple(BITS))
 
 
@@ -55,6 +55,11 @@ class Costs:
             return self.rows * 16 * -(-width // 128)
         return self.rows * (math.ceil(width * BITS[kind] / 8) + 4)
 
+    def logged(self, disk: dict[str, int]) -> dict[str, int]:
+        """An edge shard's log keeps every vector that was written."""
+        written = disk["originals"] + disk.get("side data", 0)
+        return disk | {"write log": written} if self.on_edge else disk
+
     def trial(self, kind: str | None) -> Trial | None:
         return partial(tried, kind, self.source.metric, self.tried_graph) if self.tries else None
 
@@ -69,7 +74,7 @@ class Costs:
             | disk
             | {"originals": 0 if schema.is_on_disk(self.params) else self.originals}
         )
-        return Option(label, None, ram, disk)
+        return Option(label, None, ram, self.logged(disk))
 
     def native(self, kind: Quantization) -> Option:
         codes = self.codes(kind, self.source.dim)
@@ -78,7 +83,7 @@ class Costs:
             f"Qdrant's {_label(kind)}",
             None,
             self.program | disk | {"originals": 0},
-            disk,
+            self.logged(disk),
             scan="codes",
             native_codec="binary" if kind == "binary" else None,
             setting=(self._edge_setting if self.on_edge else self._setting)(kind),
@@ -140,7 +145,7 @@ class Costs:
             else f"{layout.codec} codes" + wide * f", {_label(layout.index)}",
             layout,
             self.program | (_WRAPPER if self.on_edge else {}) | ram,
-            disk,
+            self.logged(disk),
             scan="exact" if floats else "codes",
             notices=self._notices(layout, in_place),
             trial=self.trial(layout.index) if (wide or compared) and not centred else None,
