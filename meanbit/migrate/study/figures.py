@@ -20,7 +20,8 @@ _QUERIES = 100
 _SECONDS = 1.0
 # How a search's time grows with the rows: through a graph, and through one or two copies of codes.
 _GRAPH_POWER, _SCAN_POWERS = 0.2, {1: 0.55, 2: 0.4}
-_WRAPPER_MS = 0.03
+# What a wrapper adds when the store's engine searches, and when our own index does.
+_REWRITING_MS, _WRAPPER_MS = 0.15, 0.015
 
 
 def median_ms(call: Callable[[Any], object], inputs: Any) -> float:
@@ -70,7 +71,7 @@ class Figuring:
         sample, layout = self._study.sample, option.layout
         if choice.milliseconds is not None:
             growth = (sample.total / self._study.tried_rows(self._k)) ** _GRAPH_POWER
-            beside = self._look_up(self._k) + _WRAPPER_MS * bool(layout)
+            beside = self._look_up(self._k) + _REWRITING_MS * bool(layout)
             return float(choice.milliseconds * growth + beside)
         if not (layout and space and space.codec and option.scans_itself):
             return self.milliseconds_now
@@ -83,7 +84,7 @@ class Figuring:
         growth = (sample.total / len(sample.ids)) ** _SCAN_POWERS[index.copies]
         candidates = (choice.recall and choice.recall.candidates) or self._k
         records = candidates if option.looked_up == "candidates" else self._k
-        return float(own * growth + self._look_up(records) + _WRAPPER_MS / 2)
+        return float(own * growth + self._look_up(records) + _WRAPPER_MS)
 
     def _look_up(self, count: int) -> float:
         ids: list[Id] = self._study.sample.ids

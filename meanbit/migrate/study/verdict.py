@@ -112,10 +112,13 @@ def judged(
     allowance = NATIVE_ALLOWANCE if best.milliseconds is None else TRIED_ALLOWANCE
     saves = native and (before.ram or 0) - sum(native.ram.values()) >= WORTHWHILE_BYTES
     ours, theirs = _candidates(best), _candidates(native or best)
-    if native and saves and theirs <= allowance * ours:
-        reads = f"reads {theirs} vectors from disk against our {ours}"
-        advice = f"{native.label} meets the recall target, and {reads}"
-        return verdict(native, f"Do not migrate: {advice}.{centring}")
+    if native and saves:
+        meets = f"Do not migrate: {native.label} meets the recall target, and"
+        if theirs <= allowance * ours:
+            reads = f"reads {theirs} vectors from disk against our {ours}"
+            return verdict(native, f"{meets} {reads}.{centring}")
+        if native.milliseconds and _is_slower(after, figures(native)):
+            return verdict(native, f"{meets} is faster than our wrapper.{centring}")
     if objection := _objection(before, after):
         return verdict(alone, f"Do not migrate: {objection}.{centring}")
     against = ""
@@ -130,6 +133,11 @@ def _candidates(choice: Choice) -> int:
     return (choice.recall and choice.recall.candidates) or 0
 
 
+def _is_slower(one: Figures, other: Figures) -> bool:
+    assert one.milliseconds and other.milliseconds
+    return one.milliseconds > SLOWER * other.milliseconds
+
+
 def _objection(before: Figures, after: Figures) -> str:
     assert before.ram and after.ram and before.milliseconds and after.milliseconds
     if before.ram - after.ram < WORTHWHILE_BYTES:
@@ -137,7 +145,7 @@ def _objection(before: Figures, after: Figures) -> str:
         return f"the collection is too small to save RAM. If you did, {_changes(before, after)}" + (
             ". If speed matters more, run upgrade with --anyway" * faster
         )
-    if after.milliseconds > SLOWER * before.milliseconds:
+    if _is_slower(after, before):
         return (
             f"searches would be slower. If you did, {_changes(before, after)}. If RAM matters "
             "more, run upgrade with --anyway"
