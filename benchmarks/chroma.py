@@ -135,7 +135,7 @@ def calls(docs, store, data):
         return lambda n: docs.query(queries[n], where=where(n))
 
     return {
-        "one query": (300, lambda n: docs.query(queries[n])),
+        "one query": (300, lambda n: docs.query(queries[n % len(queries)])),
         "32 at once": (20, lambda n: docs.query(queries[8 * n :][:32])),
         "filter, half match, new": (5, filtered(new_half)),
         "filter, half match, repeated": (5, filtered(lambda _: {"half": 1})),
@@ -183,10 +183,9 @@ def measure(folder, data, rates, options, stack):
         about.append([f"{quality:.3f}", f"{rates[layout]:,.0f}", f"{disk / len(data.corpus):,.0f}"])
         about[-1] += [f"{opening:.2f}", f"{ram / 1e6:,.0f}"]
         kind = langchain_chroma.Chroma if layout == "plain" else Chroma
-        jitter = np.random.default_rng(0).normal(
-            0, 0.3 * data.corpus[0].std(), (6000, len(asked[0]))
-        )
-        model = Given(np.vstack([asked[:345], data.corpus[:6000] + jitter]))
+        near = data.corpus[:6000]
+        jitter = np.random.default_rng(0).normal(0, 0.3 * near[0].std(), near.shape)
+        model = Given(np.vstack([np.resize(asked, (345, near.shape[1])), near + jitter]))
         each_calls.append(calls(docs, kind("docs", model, client=plain), data))
         collections.append(docs)
     labels = ["recall@10", "writes a second", "disk, B a record", "opening, s", "anonymous RAM, MB"]

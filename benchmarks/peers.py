@@ -2,7 +2,7 @@
 
 python -m benchmarks.peers FILE.npz [FILE.npz ...] [--only recall|speed] [--rows N] [--dim D]
 
-The peers need `pip install rabitqlib turbovec`, and Qdrant's rows need the `qdrant` extra.
+The peers need `pip install rabitqlib turbovec scann lorann`, and Qdrant's the `qdrant` extra.
 """
 
 import argparse

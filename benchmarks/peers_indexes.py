@@ -7,6 +7,7 @@ import faiss
 import numpy as np
 
 import meanbit
+from meanbit.core.arrays.parallel import cores
 
 
 def training_rows(dataset, lists):
@@ -31,14 +32,13 @@ def ladder(low, high, ratio=1.15):
 
 
 class Meanbit:
-    name = "meanbit"
-
-    def __init__(self, dataset):
+    def __init__(self, dataset, copies=1):
+        self.name = "meanbit" + ", two copies" * (copies > 1)
         space = meanbit.fit(dataset.sample, scores="original", queries=dataset.known)
-        self.index = meanbit.Index(space)
+        self.index = meanbit.Index(space, copies=copies)
         self.index.add(dataset.corpus)
-        self.index.search(dataset.queries[:1])  # Sorts the rows.
-        self.probes = np.geomspace(0.002, 1, 60).tolist()
+        self.index.tune(0.95, dataset.known)
+        self.probes = np.geomspace(0.0005, 1, 72).tolist()
 
     @property
     def nbytes(self):
@@ -149,3 +149,71 @@ class Turbovec:
     def searcher(self, depth, probes, threads):
         faiss.omp_set_num_threads(1)
         return lambda queries: rescored(self.corpus, queries, self.index.search(queries, depth)[1])
+
+
+class SymphonyQG:
+    """A graph. `centred` vectors are compared by distance, which ranks unit vectors the same."""
+
+    depths = (10,)
+    probes = ladder(10, 3000)
+
+    def __init__(self, dataset, bits, centred):
+        import rabitqlib
+
+        self.name = f"SymphonyQG, {bits}-bit" + ", centred" * centred
+        self.mean = dataset.sample.mean(0) if centred else None
+        metric, rows = "l2" if centred else "ip", dataset.corpus
+        self.index = rabitqlib.SymqgIndex(rows.shape[1], nbits=bits, metric=metric, seed=0)
+        self.index.add(rows - self.mean if centred else rows, num_threads=cores())
+
+    @property
+    def nbytes(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.index.save(f"{folder}/index")
+            return os.path.getsize(f"{folder}/index")
+
+    def searcher(self, depth, probes, threads):
+        def search(queries):
+            asked = queries if self.mean is None else queries - self.mean
+            return self.index.search(asked, 10, probes, num_threads=threads)[0]
+
+        return search
+
+
+class Scann:
+    name, nbytes = "ScaNN with SOAR", None
+
+    def __init__(self, dataset):
+        import scann
+
+        rows, lists = dataset.corpus, int(2 * len(dataset.corpus) ** 0.5)
+        soar = {"soar_lambda": 1.5, "overretrieve_factor": 2.0}
+        builder = scann.scann_ops_pybind.builder(rows, 10, "dot_product")
+        builder.tree(lists, 10, training_sample_size=min(len(rows), 250_000), **soar)
+        self.index = builder.score_ah(2, anisotropic_quantization_threshold=0.2).reorder(99).build()
+        self.probes = ladder(2, lists)
+
+    def searcher(self, depth, probes, threads):
+        def search(queries):
+            if len(queries) == 1:
+                return self.index.search(queries[0], 10, depth, probes)[0]
+            many = self.index.search_batched_parallel if threads > 1 else self.index.search_batched
+            return many(queries, 10, depth, probes)[0]
+
+        return search
+
+
+class Lorann:
+    nbytes = None
+
+    def __init__(self, dataset, dim):
+        import lorann
+
+        rows, lists = dataset.corpus, int(2 * len(dataset.corpus) ** 0.5)
+        self.name = f"LoRANN, {dim or rows.shape[1]} dimensions"
+        self.index = lorann.LorannIndex(rows, lists, dim, train_size=5 if lists < 1400 else 3)
+        self.index.build(n_threads=cores())
+        self.probes = ladder(2, lists)
+
+    def searcher(self, depth, probes, threads):
+        return lambda queries: self.index.search(queries, 10, probes, depth, n_threads=threads)

@@ -1,11 +1,13 @@
-"""Index with its vectors out of the page cache, and under filters beside FAISS's IVF. Linux only.
+"""Index out of the page cache, under filters beside FAISS's IVF, and under writes. Linux only.
 
-python -m benchmarks.serving FILE.npz [--rows 100000 1000000] [--only cold|filters]
+python -m benchmarks.serving FILE.npz [--rows N] [--copies 2] [--only cold filters writes]
 """
 
 import argparse
 import os
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -29,14 +31,56 @@ def cold(data, index):
         times, sizes = [], []
         for query in data.queries[:100]:
             index.release()
-            with next(Path(folder).glob("vectors-*")).open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for path in Path(folder).glob("vectors-*"):
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             before = bytes_read()
             times.append(seconds(index.search, [query]))
             sizes.append(bytes_read() - before)
         warm = min(seconds(index.search, data.queries) for _ in range(5))
     each = np.median(sizes) / index.tuning.candidates
     return [[f"{len(index):,}", shown(warm), shown(np.median(times)), f"{each / 1e3:,.1f} kB"]]
+
+
+def bytes_written():
+    return int(Path("/proc/self/io").read_text().split("wchar: ")[1].split()[0])
+
+
+def writes(data, tuned):
+    """One thread searches, and another adds 1,000 rows a second until it has tuned itself again."""
+    rows, half = data.corpus, int(0.48 * len(data.corpus))
+    index, written = meanbit.Index(tuned.space, copies=tuned.copies), []
+    index.add(rows[:half])
+    index.tune(queries=data.known)
+    index.add(rows[half : 2 * half - 2000])
+
+    def write():
+        while index.tuning.rows == half or len(index) < len(rows):
+            first = len(index) if len(index) < len(rows) else 500 * len(written) % half
+            ids = np.arange(first, min(first + 500, len(rows)))
+            written.append(seconds(lambda _, ids=ids: index.upsert(rows[ids], ids)))
+            time.sleep(0.5)
+
+    with ThreadPoolExecutor(1) as pool, tempfile.TemporaryDirectory() as folder:
+        index.search(data.queries[0])
+        writer, searches, found = pool.submit(write), [], []
+        while not writer.done():
+            searches += [seconds(index.search, [query]) for query in data.queries]
+            found.append(
+                recall(data.truth, index.search(data.queries)[1]) if len(index) == len(rows) else 1
+            )
+        writer.result()
+        index.save(folder)
+        index.remove([len(rows) // 3])
+        before, saving = bytes_written(), seconds(index.save, [folder])
+    times = *np.quantile(searches, [0.5, 0.99]), max(written)
+    return [
+        [
+            *map(shown, times),
+            f"{min(found):.3f}",
+            f"{shown(saving)}, {(bytes_written() - before) / 1e6:.0f} MB",
+        ]
+    ]
 
 
 def timed(search, queries, truth):
@@ -79,24 +123,30 @@ def filters(data, index):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--only", choices=["cold", "filters"])
+    parser.add_argument("--rows", type=int, help="more than the file has are derived from it")
+    parser.add_argument("--copies", type=int, default=1)
+    parser.add_argument("--only", nargs="+", default=["cold", "filters", "writes"])
     options = parser.parse_args()
-    real = load(options.file)
+    data = synthetic(load(options.file), options.rows) if options.rows else load(options.file)
     parts = {
-        cold: ["rows", "warm", "cold", "read for a candidate"],
-        filters: ["rows", "allowed", "ids", "`Filter`", "FAISS IVF, bitmap"],
+        cold: ["Rows", "Warm", "Cold", "Read for a candidate"],
+        filters: ["Rows", "Allowed", "A list of ids", "`Filter`", "FAISS IVF, bitmap"],
+        writes: [
+            "Median search",
+            "99th percentile",
+            "Slowest write",
+            "Least recall",
+            "Saving one removal",
+        ],
     }
-    results = {part: [] for part in parts if options.only in (None, part.__name__)}
-    for rows in options.rows:
-        data = synthetic(real, rows)
-        index = meanbit.Index(meanbit.fit(data.sample, scores="original", queries=data.known))
+    space = meanbit.fit(data.sample, scores="original", queries=data.known)
+    index = meanbit.Index(space, copies=options.copies)
+    if options.only != ["writes"]:
         index.add(data.corpus)
         index.tune(queries=data.known)
-        for part, lines in results.items():
-            lines.extend(part(data, index))
-    for part, lines in results.items():
-        table(parts[part], lines)
+    for part, header in parts.items():
+        if part.__name__ in options.only:
+            table(header, list(part(data, index)))
 
 
 if __name__ == "__main__":

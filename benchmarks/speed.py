@@ -1,22 +1,34 @@
 """Queries a second at equal recall@10, after exact rescoring.
 
-Every contender, meanbit too, gets its fastest setting among those that reach the recall on the
-scored queries. The row "meanbit, tuned" has only what `tune` chose from the known queries.
+Each peer gets its fastest setting among those that reach the recall on the scored queries. meanbit
+has only what `tune` chose from the known ones. All search on one thread, and build on every core.
 """
 
 import re
 import sys
 import time
 from bisect import bisect_left
+from copy import deepcopy
 from functools import partial
 
+import numpy as np
+
 from benchmarks.common import table
-from benchmarks.peers_indexes import Faiss, Hnsw, Meanbit, Rabitqlib, Turbovec, ladder
+from benchmarks.peers_indexes import (
+    Faiss,
+    Hnsw,
+    Lorann,
+    Meanbit,
+    Rabitqlib,
+    Scann,
+    SymphonyQG,
+    Turbovec,
+    ladder,
+)
 from meanbit.core.arrays.exact import recall
 from meanbit.core.arrays.parallel import cores
 
 TARGETS = (0.95, 0.99)
-MODES = [(threads, singly) for threads in (1, 2) for singly in (False, True)]
 
 
 def contenders(dataset):
@@ -35,6 +47,14 @@ def contenders(dataset):
     yield name, partial(Faiss, dataset, name, counts[-1] if counts else 64)
     yield Turbovec.name, partial(Turbovec, dataset)
     yield Hnsw.name, partial(Hnsw, dataset)
+    for bits, centred in (8, False), (8, True), (32, True):
+        yield (
+            f"SymphonyQG {bits} {'centred' if centred else 'raw'}",
+            partial(SymphonyQG, dataset, bits, centred),
+        )
+    yield Scann.name, partial(Scann, dataset)
+    for kept in dim // 2, None:
+        yield f"LoRANN {kept or dim}", partial(Lorann, dataset, kept)
 
 
 def rate(search, queries, singly, repeats=3):
@@ -48,8 +68,8 @@ def rate(search, queries, singly, repeats=3):
     return len(queries) / min(times)
 
 
-def best_rates(contender, dataset, target):
-    """For each depth the fewest probes that reach `target`; then the best rates over those."""
+def best_setting(contender, dataset, target):
+    """For each depth the fewest probes that reach `target`; then the fastest of those."""
 
     def reaches(depth, probes):
         found = contender.searcher(depth, probes, cores())(dataset.queries)
@@ -66,55 +86,65 @@ def best_rates(contender, dataset, target):
     if not timed:
         return None
     _, depth, chosen = max(timed)
-    return [
-        rate(contender.searcher(depth, chosen, threads), dataset.queries, singly, 7)
-        for threads, singly in MODES
-    ]
+    return contender.searcher, depth, chosen
 
 
 def report(dataset, match=""):
-    rows, results = len(dataset.corpus), {target: [] for target in TARGETS}
+    """All are built first, and then timed in turns, since the machine's speed drifts."""
+    rows, searches = [], []
 
     def built(build):
         start = time.perf_counter()
-        return build(), time.perf_counter() - start
+        contender = build()
+        seconds, size = time.perf_counter() - start, contender.nbytes
+        rows.append(
+            [contender.name, f"{size / len(dataset.corpus):,.0f}" if size else "", f"{seconds:.1f}"]
+        )
+        print(*rows[-1], file=sys.stderr, flush=True)
+        return contender
 
-    def record(contender, seconds):
-        size = contender.nbytes / rows
+    Meanbit(dataset.first(9000), 2)  # Compiles, if the cache is cold.
+    for copies in 1, 2:
+        index, tuned = built(partial(Meanbit, dataset, copies)).index, []
         for target in TARGETS:
-            rates = best_rates(contender, dataset, target)
-            results[target].append((contender.name, size, seconds, rates))
-            print(target, *results[target][-1], file=sys.stderr)
-
-    Meanbit(dataset.first(2000))  # Compiles, if the cache is cold.
-    ours, seconds = built(partial(Meanbit, dataset))
-    for target in TARGETS:
-        tuning = built(partial(ours.index.tune, target, dataset.known))[1]
-        rates = []
-        for ours.index.threads, singly in MODES:
-            rates.append(rate(ours.index.search, dataset.queries, singly, 7))
-        found = recall(dataset.truth, ours.index.search(dataset.queries)[1])
-        name = f"meanbit, tuned (recall {found:.3f})"
-        results[target].append((name, ours.nbytes / rows, seconds + tuning, rates))
-    record(ours, seconds)
-    del ours
+            index.tune(target, dataset.known)
+            tuned.append(deepcopy(index))
+            tuned[-1].threads = 1
+        found = (recall(dataset.truth, each.search(dataset.queries)[1]) for each in tuned)
+        rows[-1][0] += f" ({', '.join(f'{each:.3f}' for each in found)})"
+        searches.append([each.search for each in tuned])
     for name, build in contenders(dataset):
         if re.search(match, name):
-            record(*built(build))
+            contender = built(build)
+            settings = (best_setting(contender, dataset, target) for target in TARGETS)
+            searches.append([best and partial(on_one_thread, *best) for best in settings])
 
-    for target, found in results.items():
-        print(f"\n{dataset.name}: queries a second at recall@10 >= {target}\n")
-        modes = [f"{'singly' if singly else 'batch'}, {threads} thr." for threads, singly in MODES]
-        table(
-            ["index", "RAM, B a vector, all in", "build, s", *modes],
-            [
-                [name, f"{size:,.0f}", f"{seconds:.1f}", *(f"{r:,.0f}" for r in rates or [0] * 4)]
-                for name, size, seconds, rates in found
-            ],
-        )
-        peers = [
-            rates for name, *_, rates in found[2:] if rates and name[:4] not in ("HNSW", "turb")
+    def timed(search, singly, is_peer):
+        return rate(search() if is_peer else search, dataset.queries, singly) if search else 0
+
+    turns = [
+        [
+            [timed(s, singly, at > 1) for s in each for singly in (False, True)]
+            for at, each in enumerate(searches)
         ]
-        if peers and found[1][3]:
-            ratios = [ours / max(rates) for ours, *rates in zip(found[1][3], *peers, strict=True)]
-            print("\nmeanbit / fastest 1-bit peer:", ", ".join(f"{ratio:.2f}" for ratio in ratios))
+        for _ in range(3)
+    ]
+    rates = np.median(turns, 0)
+    for row, found in zip(rows, rates, strict=True):
+        row += [f"{each:,.0f}" if each else "not reached" for each in found]
+    for at in (0, 1) if len(rates) > 2 else ():
+        ratios = rates[at] / rates[2:].max(0)
+        rows.append(
+            [
+                f"{['One copy', 'Two copies'][at]} / the fastest peer",
+                "",
+                "",
+                *(f"{r:.2f}" for r in ratios),
+            ]
+        )
+    modes = [f"{target}: {mode}" for target in TARGETS for mode in ("batch", "singly")]
+    table([dataset.name, "RAM, B a row", "Build, s", *modes], rows)
+
+
+def on_one_thread(searcher, depth, probes):
+    return searcher(depth, probes, 1)
