@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start many processes, which would each compile every package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint clean
 
@@ -7,7 +9,7 @@ demo: .venv/has-demo
 	$(BIN)/meanbit demo
 
 test: .venv/has-all,dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/has-all,dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Fixtures for every suite."""
 
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,10 @@ from benchmarks.common import load
 from meanbit.core.arrays.exact import unit
 
 DATA = Path(os.environ.get("MEANBIT_DATA", "data"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks every backend's modules.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from unittest import mock
 
 import pytest
 from chromadb.errors import ChromaError
@@ -66,7 +67,7 @@ def test_a_graph_that_chroma_was_saving_is_rebuilt(tmp_path, monkeypatch, method
     with wrap(embedded(tmp_path)) as client:
         first.send(client, docs := crashes.create(client))
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(files.VectorFiles, "conclude", lambda *_: signal.raise_signal(2))
+            patch.setattr(files.VectorFiles, "conclude", mock.Mock(side_effect=KeyboardInterrupt))
             second.send(client, docs)
     (saved,) = tmp_path.glob("*/index_metadata.pickle")
     os.truncate(saved, 100)
