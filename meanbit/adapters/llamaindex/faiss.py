@@ -202,7 +202,8 @@ class FaissVectorStore(llama_faiss.FaissVectorStore):
         cls, persist_path: str, fs: Any = None, *, check_source: bool = True
     ) -> Self:
         """`check_source=False` opens it even after a rollback, or a later plain save."""
-        if is_not_upgraded_yet(asked := _local(persist_path, fs)) and check_source:
+        asked = _local(persist_path, fs)
+        if check_source and is_not_upgraded_yet(asked):
             mapped = asked.with_name(ID_MAP).exists()
             kind: Any = llama_faiss.FaissMapVectorStore if mapped else llama_faiss.FaissVectorStore
             plain: Self = kind.from_persist_path(persist_path, fs)

@@ -32,7 +32,8 @@ def learnt(cells: Iterable[Ids], size: float, points_of: PointsOf) -> ByteMatrix
 
 def placed(centres: ByteMatrix, copies: int, slots: Ids, points_of: PointsOf) -> Parts:
     """(slots, copies) partitions."""
-    parts, floats = np.empty((len(slots), 2), np.uint16), centres.rows()
+    parts = np.empty((len(slots), copies), np.uint16)
+    floats = centres.rows() if copies > 1 else None
 
     def place(rows: slice) -> None:
         points = for_kernel(points_of(slots[rows]), np.float32)
@@ -43,4 +44,4 @@ def placed(centres: ByteMatrix, copies: int, slots: Ids, points_of: PointsOf) ->
             two_nearest(points, products, centres.half_squares, floats, parts[rows])
 
     in_parallel(place, len(slots), _ROWS_AT_ONCE)
-    return parts[:, :copies]
+    return parts
