@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from meanbit.adapters.contract.layout import RUNTIME
+from meanbit.adapters.contract.layout import FIXED_PARTS, RUNTIME
 from meanbit.cli.demo_texts import MODEL, Encoder, docstrings
 from meanbit.cli.parts import Part, Table, Text
 from meanbit.cli.views import diagnosis_parts, view
@@ -87,8 +87,8 @@ def demo(
         tune(source, to=target, queries=known, progress=progress)
         upgraded = read_index(target)
         truth = flat.search(unseen, _K)[1]
-        shared, fixed = report.ram["shared matrix"], ("program", *RUNTIME, "shared matrix")
-        held = sum(size for part, size in report.ram.items() if part not in fixed)
+        shared = report.ram["shared matrix"]
+        held = sum(size for part, size in report.ram.items() if part not in FIXED_PARTS) - shared
         return Demo(
             str(model or MODEL),
             len(documents),

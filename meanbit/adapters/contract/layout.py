@@ -12,6 +12,8 @@ from meanbit.core.space.space import Space
 
 RUNTIME = {"meanbit's compiler": 130_000_000}
 """What a process takes for scanning codes itself, however few."""
+FIXED_PARTS = ("program", *RUNTIME)
+"""Those of `Option.ram` that do not depend on the collection."""
 
 
 class Capabilities(NamedTuple):

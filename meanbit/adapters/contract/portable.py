@@ -53,6 +53,11 @@ class Dialect(ABC):
         return name
 
 
+def is_whole(key: Id) -> bool:
+    """Whether an index can keep this id as a number."""
+    return isinstance(key, int) and key < 2**63 - 1
+
+
 def refuse_other_parts(extras: dict[str, Any], *known: str) -> None:
     if others := [part for part, value in extras.items() if part not in known and value]:
         raise NotCarried(f"only its own backend can keep its {others[0]} part")

@@ -9,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from meanbit.adapters.contract import Check, Layout, Option, Store
-from meanbit.adapters.contract.layout import RUNTIME
+from meanbit.adapters.contract.layout import FIXED_PARTS
 from meanbit.core.analysis.forecast import MAX_FORECAST_K
 from meanbit.core.analysis.ranking import ScoreComparison
 from meanbit.core.checks import check_count
@@ -29,7 +29,6 @@ from meanbit.migrate.study.questions import Embed, as_queries
 from meanbit.migrate.study.verdict import judged
 
 _FIXED_SECONDS = 5.0
-_FIXED = ("program", *RUNTIME)
 _OWN_RAM = 280_000_000  # Of a migration, beside its sample and the stores that it opens itself.
 
 
@@ -96,7 +95,7 @@ def plan(
             added = max(0, _total(best.disk) - 4 * source.dim * rows * in_place)
             peak_ram, peak_disk = peak_ram + _total(best.ram), peak_disk + added
             if "program" in best.ram and not source.fast_reads:
-                own_peak += peak_ram - _total(choices[0].ram | best.ram, *_FIXED)
+                own_peak += peak_ram - _total(choices[0].ram | best.ram, *FIXED_PARTS)
             checks = [
                 *checks,
                 *_disk_check(free_bytes(store, session.to or source.identity), added),

@@ -1,11 +1,10 @@
 """A source as another backend would hold it, so that copying and comparing need no special case."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Description, Id, Relabelled
-from meanbit.adapters.contract.portable import Dialect, NotCarried, Portable, Shape
+from meanbit.adapters.contract.portable import Dialect, NotCarried, Portable, Shape, is_whole
 from meanbit.core.arrays.exact import unit
 from meanbit.core.errors import InputError
 from meanbit.migrate.records.compare import has_vector, other_vectors
@@ -77,6 +76,6 @@ class Moved(Relabelled):
         record = self._given.portable(batch.ids[row], batch.extras[row] if batch.extras else {})
         if self.shape is None:
             documents = self.found.documents or record.document is not None or bool(record.metadata)
-            whole = self.found.whole_ids and isinstance(record.id, int) and record.id < 2**63 - 1
-            self.found = replace(self.found, documents=documents, whole_ids=whole)
+            whole = self.found.whole_ids and is_whole(record.id)
+            self.found = Shape(documents, whole)
         return record

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meanbit.adapters.contract import Batch, Collection, Id, Relabelled
-from meanbit.adapters.contract.portable import Dialect, NotCarried, Portable, Shape
+from meanbit.adapters.contract.portable import Dialect, NotCarried, Portable, Shape, is_whole
 from meanbit.adapters.faiss.migration import framework_folder as frameworks
 from meanbit.adapters.faiss.migration.framework_folder import Rows
 from meanbit.adapters.faiss.migration.plain_collection import page
@@ -35,10 +35,6 @@ class FileDialect(Dialect):
         if text is not None or metadata or (shape.whole_ids and not is_whole(key)):
             raise NotCarried("this target was made for bare vectors. Move to a new one")
         return key if shape.whole_ids else str(key), {}
-
-
-def is_whole(key: Id) -> bool:
-    return isinstance(key, int) and key < 2**63 - 1
 
 
 class Documented(Relabelled):

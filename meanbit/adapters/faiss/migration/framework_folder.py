@@ -60,7 +60,7 @@ def framework_of(index: Path) -> Framework | None:
 
 def index_in(folder: Path) -> Path | None:
     """The framework's index in this folder: the plain one, while that is there."""
-    plain = [*folder.glob("*.faiss"), *filter(_is_faiss, folder.glob(_LLAMAINDEX_FILE))]
+    plain = [*folder.glob("*.faiss"), *filter(starts_as_faiss, folder.glob(_LLAMAINDEX_FILE))]
     for paths in plain, folder.glob(f"*{INDEX_SUFFIX}"):
         if len(found := sorted(filter(framework_of, paths))) > 1:
             raise InputError(f"{folder} holds several stores. Give one, such as {found[0]}")
@@ -74,7 +74,7 @@ def index_in(folder: Path) -> Path | None:
     return None
 
 
-def _is_faiss(path: Path) -> bool:
+def starts_as_faiss(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(1) == b"I"
 

@@ -11,7 +11,7 @@ import numpy as np
 from meanbit.adapters.contract import Batch, Collection, Description, Id, Rounding, ScoreScale
 from meanbit.adapters.faiss.engines.first_pass import write_native
 from meanbit.adapters.faiss.engines.protocol import from_score, to_score
-from meanbit.adapters.faiss.migration.framework_folder import framework_of
+from meanbit.adapters.faiss.migration.framework_folder import framework_of, starts_as_faiss
 from meanbit.adapters.faiss.plain.contents import (
     Contents,
     contents_of,
@@ -123,8 +123,7 @@ class PlainCollection(FaissCollection):
 def is_array_file(path: Path) -> bool:
     """LlamaIndex saves a FAISS index as .json, so the suffix alone does not tell."""
     if path.suffix.lower() == ".json" and path.is_file():
-        with path.open("rb") as file:
-            return file.read(1) != b"I"
+        return not starts_as_faiss(path)
     return path.is_dir() or suffix_of(path) in SUFFIXES
 
 
