@@ -1,4 +1,4 @@
-"""Carry a cut-off over to centred scores, and find one that keeps unrelated pairs out."""
+"""Carry a threshold over to centred scores, and find one that keeps unrelated pairs out."""
 
 import numpy as np
 

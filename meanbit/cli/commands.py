@@ -69,12 +69,12 @@ IndexType = Annotated[
         "On Qdrant: binary, turbo, turbo1.5, turbo2 or turbo4.",
     ),
 ]
-Threshold = Annotated[float | None, _option("OLD", "A cut-off to translate for centred scores.")]
+Threshold = Annotated[float | None, _option("OLD", "A threshold to translate for centred scores.")]
 MaxRate = Annotated[float | None, _option("N", "The most rows a second.")]
 Workers = Annotated[int, _option("N", "Ranges of ids to work on at once, on a Qdrant server.")]
 Changes = Annotated[
     str | None,
-    _option("carry|discard", "Carry the idle side's changes however many, or drop them."),
+    _option("carry|discard", "Carry the late writes however many they are, or drop them."),
 ]
 Report = Annotated[Path | None, _option("FILE.html", "Also write a page with charts.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -364,7 +364,7 @@ def drift(
     to: To = None,
     vector: Vector = None,
     max_shift: Annotated[
-        float | None, _option("S", "The shift of the mean, in spreads, that calls for a refit.")
+        float | None, _option("S", "The shift of the mean that calls for a refit. 0.25 by default.")
     ] = None,
     as_json: Json = False,
 ) -> None:

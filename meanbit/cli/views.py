@@ -82,8 +82,8 @@ def _(found: Evaluation) -> Iterator[Part]:
 def _(report: DriftReport) -> Iterator[Part]:
     yield Text(f"{report.source}: {'no refit is' if report.ok else 'a refit is'} due", "title")
     yield Text(
-        f"The mean of {report.sampled:,} sampled vectors lies {report.shift:.2f} spreads from the "
-        f"stored mean. The limit is {report.limit:.2f}."
+        f"The mean of {report.sampled:,} sampled vectors has shifted by {report.shift:.2f} times "
+        f"the vectors' usual distance from the stored mean. The limit is {report.limit:.2f}."
     )
     if report.command:
         yield Text(report.command, "command")
@@ -111,7 +111,7 @@ def candidates_chart(
 def diagnosis_parts(found: Diagnosis) -> Iterator[Part]:
     yield Text(
         f"The mean of {found.sampled:,} unit vectors has length {found.mean_length:.2f}, "
-        f"and takes {found.energy_share:.0%} of their energy.\n"
+        f"and takes {found.energy_share:.0%} of their squared length.\n"
     )
     yield Table(
         ("random pairs", "mean cosine", "spread", "range", "1% score over"),
@@ -164,7 +164,7 @@ def ranking_parts(found: ScoreComparison | None) -> Iterator[Part]:
 def cutoff_parts(found: Cutoffs | None) -> Iterator[Part]:
     if found is None or not (found.translation or found.unrelated):
         return
-    yield Text(f"Cut-offs after centring, as a {found.convention}", "heading")
+    yield Text(f"Thresholds after centring, as a {found.convention}", "heading")
     if (moved := found.translation) and moved.new is None:
         yield Text(f"None of {moved.pairs:,} sampled pairs passes {moved.old:g}.", "warning")
     elif moved:

@@ -1,6 +1,16 @@
 """Plan, copy, verify, cut over and roll back, on any store.
 
-Each function takes a client or a STORE address, then the collection's name.
+Each function takes a client or a STORE address, then the collection's name, and returns a
+dataclass. Other arguments are the command line's flags. These recur:
+
+    to: the target, if the function cannot find it.
+    vector: the named vector; in a file, the array or column.
+    queries: real queries, as an (m, dim) array or a file. With `model` or `embed`, texts.
+    recall: the target for recall@10.
+    max_rate, workers: the most rows a second; on a Qdrant server, ranges of ids to read at once.
+    progress: is called with a `Progress`.
+
+Bad input raises `InputError` before anything is written, and a failed check `CheckFailed`.
 """
 
 from meanbit.migrate.commands.cutover import cutover

@@ -14,6 +14,8 @@ from meanbit.core.errors import CheckFailed
 
 @dataclass(frozen=True)
 class Progress:
+    """What `progress` is called with. `done` and `total` count the rows of this stage."""
+
     stage: str
     done: int
     total: int | None
@@ -103,6 +105,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Plan:
+    """From `plan`. `should_migrate` is the verdict, and `command` the way to act on it."""
+
     source: str
     rows: int
     dim: int
@@ -134,7 +138,7 @@ class Plan:
     seconds: float
     notices: list[str]
     thresholds: Cutoffs | None
-    """Cut-offs for centred scores."""
+    """Thresholds for centred scores."""
     ranking: ScoreComparison | None
     """nDCG for each kind of score. None without judgements."""
     steps: list[str]
@@ -155,7 +159,7 @@ class MigrationReport:
     ram: dict[str, int]
     disk: dict[str, int]
     thresholds: Cutoffs | None
-    """None for original scores, whose cut-offs stay as they are."""
+    """None for original scores, whose thresholds stay as they are."""
     seconds: float
     retries: int
     notices: list[str]
@@ -164,6 +168,8 @@ class MigrationReport:
 
 @dataclass(frozen=True)
 class Verification:
+    """From `verify`. It is `ok` if there are no `differences`; short recall counts as one."""
+
     source: str
     target: str
     ok: bool
@@ -223,6 +229,8 @@ class TuningReport:
 
 @dataclass(frozen=True)
 class Upgrade:
+    """From `upgrade`, for one collection."""
+
     source: str
     ok: bool
     outcome: str

@@ -47,7 +47,8 @@ def open_vectors(
     """Map a file's vectors, with their ids if it has any. A folder's shards count as one file.
 
     `column` names the array, key or column where there is a choice. Without it, `role` picks
-    between arrays with usual names, such as `corpus` and `queries`.
+    between arrays with usual names, such as `corpus` and `queries`. A file that is ambiguous or
+    broken raises `InputError`, with the line and the cause.
     """
     file = Path(path).expanduser()
     suffix = suffix_of(file)
@@ -72,7 +73,7 @@ def open_vectors(
 def read_vectors(
     path: str | PathLike[str], *, column: str | None = None, role: Role = "documents"
 ) -> Floats:
-    """All of a file's vectors in memory, as checked float32 (n, d)."""
+    """All of a file's vectors in memory, as checked float32 (n, d). See `open_vectors`."""
     table = open_vectors(path, column=column, role=role)
     with reading(Path(path)):
         return np.array(as_vectors(table.vectors))

@@ -20,7 +20,7 @@ def similarities(
 ) -> list[float]:
     """From cosines, dot products or, under "euclid", squared distances.
 
-    Original scores keep their sign, since a cut-off is applied out of our sight.
+    Original scores keep their sign, since a threshold is applied out of our sight.
     """
     scale = 1.0 if metric == "cosine" else scale_for(space, query)
     scaled = (score / scale for score in scores)

@@ -33,6 +33,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """What `evaluate` measured: a `Trial` for each codec, and `advice`."""
+
     rows: int
     dim: int
     metric: Metric
@@ -63,9 +65,9 @@ def evaluate(
 ) -> Evaluation:
     """Measure each codec, each of `projections` and `space` against exact search.
 
-    `vectors` is a whole collection, or a uniform sample of one with `total` rows. A third of
-    `queries` guides the fits and is not scored. `code_bytes` sizes the allocated codec.
-    `on_trial(done, count)` reports progress.
+    `vectors` (n, dim) is a whole collection, or a uniform sample of one with `total` rows. A third
+    of `queries` (m, dim) guides the fits and is not scored. `code_bytes` sizes the allocated codec.
+    `on_trial(done, count)` reports progress. Bad rows raise `InputError`.
     """
     check_recall(recall)
     nonzero = refuses_zero(scores)

@@ -58,6 +58,8 @@ class BlockDiagnosis:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What `diagnose` found. `verdict` is "centred", "mild" or "narrow"."""
+
     rows: int
     sampled: int
     dim: int
@@ -81,8 +83,8 @@ def diagnose(
 ) -> Diagnosis:
     """Compare raw and centred cosines on a uniform sample of `vectors` (n, d).
 
-    `blocks` gives the parts of a vector that joins several encoders, or just their widths.
-    Zero vectors are left out.
+    `blocks` gives the parts of a vector that joins several encoders, or just their widths. Zero
+    vectors are left out. It reads 20,000 rows at most. Bad rows raise `InputError`.
     """
     check_choice("metric", metric, ("cosine", "dot", "euclid"))
     rows = as_vectors(vectors)
@@ -187,8 +189,8 @@ def _advice(verdict: Verdict, raw: PairScores, centred: PairScores) -> str:
         )
     return (
         f"These vectors sit in a narrow band: even random pairs score {raw.mean:z.2f} ± "
-        f"{raw.spread:.2f}, so cut-offs are hard to set and plain sign bits lose much of the "
-        f"ranking. {after} Centre the codes, and consider centred scores if you use a cut-off."
+        f"{raw.spread:.2f}, so thresholds are hard to set and plain sign bits lose much of the "
+        f"ranking. {after} Centre the codes, and consider centred scores if you use a threshold."
     )
 
 

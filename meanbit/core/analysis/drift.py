@@ -39,6 +39,8 @@ class Drift:
 
 @dataclass(frozen=True)
 class DriftAlarm:
+    """What `on_drift` is given: the `signal` of collection `source` has passed its `limit`."""
+
     source: str
     signal: Literal["writes", "results"]
     value: float
@@ -59,7 +61,10 @@ class DriftStatus:
 
 
 def measure_drift(space: Space, vectors: ArrayLike, *, max_shift: float = MAX_SHIFT) -> Drift:
-    """Compare the mean of original `vectors` (n, d) with the mean that `space` was fitted on."""
+    """Compare the mean of original `vectors` (n, d) with the mean that `space` was fitted on.
+
+    `refit` is true if they lie more than `max_shift` spreads apart. Bad rows raise `InputError`.
+    """
     _check_limit("max_shift", max_shift)
     rows = space.check(vectors)
     total = np.zeros(space.dim)
@@ -134,7 +139,9 @@ class DriftMonitor:
     An alarm is logged to "meanbit.drift" and passed to `on_drift` when the mean of the last
     `window` writes lies more than `max_shift` spreads from the stored mean, or when the last
     `window` queries' scores have climbed `max_climb` of the way from their first level to the top.
-    It keeps no text, ids or single vectors, and is safe to share between threads.
+    `on_drift` runs in the thread that wrote or searched, and an error in it is only logged. The
+    first level is learnt again after a refit. For each of the last 1,024 collections it keeps nine
+    sums of vectors and `window` scores, and is safe to share between threads.
     """
 
     def __init__(
@@ -222,8 +229,8 @@ class DriftMonitor:
         if not watch.raises("writes", drift.shift, drift.limit):
             return None
         message = (
-            f"the last {self.window} writes lie {drift.shift:.2f} spreads from the stored mean "
-            f"(limit {drift.limit:.2f})"
+            f"the mean of the last {self.window} writes has a shift of {drift.shift:.2f} from the "
+            f"stored mean (limit {drift.limit:.2f})"
         )
         return DriftAlarm(source, "writes", drift.shift, drift.limit, message)
 

@@ -38,6 +38,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Forecast:
+    """Recall@k from the `codes_alone`, and `rescored` with the fewest `candidates` that will do."""
+
     k: int
     total: int  # the rows that the figures hold for
     sampled: int
@@ -119,8 +121,9 @@ def forecast(
     """Recall@k of `space`'s codes, alone and rescored, on `total` rows that are like `sample`.
 
     The truth is exact search under `reference`, by default `space` itself. With `hamming`, the
-    query is reduced to bits too. Without `queries`, documents stand in for them, and the
-    candidates must serve blends of documents too.
+    query is reduced to bits too. Without `queries`, documents stand in for them, and the candidates
+    must serve blends of documents too. `sample` and `queries` are (rows, dim); bad rows raise
+    `InputError`.
     """
     rows = space.check(sample)
     target = check_recall(recall)

@@ -35,6 +35,8 @@ class RankingQuality:
 
 @dataclass(frozen=True)
 class ScoreComparison:
+    """nDCG@k for each kind of score, and the kind that is `recommended`."""
+
     k: int
     queries: int
     rows: tuple[RankingQuality, ...]
@@ -50,7 +52,11 @@ def compare_scores(
     metric: Metric = "cosine",
     k: int = 10,
 ) -> ScoreComparison:
-    """nDCG@k for original and centred scores. `judgements[q]` maps row numbers to grades."""
+    """nDCG@k for original and centred scores, by exact search of `vectors` (n, dim).
+
+    `judgements` holds a {row number: grade} for each of `queries` (m, dim). Bad rows, or judgements
+    that do not fit them, raise `InputError`.
+    """
     rows = as_vectors(vectors)
     batches = [(range(len(rows)), rows)]
     return compare_scores_in_batches(rows, batches, queries, judgements, metric=metric, k=k)

@@ -1,4 +1,4 @@
-"""Cut-offs for a Space's scores. All are in the convention of `Space.score`: higher is closer."""
+"""Thresholds for a Space's scores. All are in the convention of `Space.score`: higher is closer."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -21,13 +21,13 @@ _MOST_QUERIES = 2000
 
 @dataclass(frozen=True)
 class Translation:
-    """An old cut-off, and the new one that passes as many of the sampled pairs."""
+    """An old threshold, and the new one that passes as many of the sampled pairs."""
 
     old: float
     new: float | None  # None if no sampled pair passes the old one
     old_hits: int
     new_hits: int
-    overlap: float  # the share of the old hits that pass the new cut-off too
+    overlap: float  # the share of the old hits that pass the new threshold too
     pairs: int
     stand_ins: bool  # whether documents stood in for queries
 
@@ -35,12 +35,12 @@ class Translation:
 @dataclass(frozen=True)
 class Cutoffs:
     translation: Translation | None
-    unrelated: tuple[tuple[float, float], ...]  # (share of random pairs, cut-off that admits it)
+    unrelated: tuple[tuple[float, float], ...]  # (share of random pairs, threshold that admits it)
     stand_ins: bool
     convention: str = "score"
 
     def restated(self, convert: Callable[[float], float], convention: str) -> "Cutoffs":
-        """The same cut-offs as a backend reports them, such as distances."""
+        """The same thresholds as a backend reports them, such as distances."""
         moved = self.translation
         if moved is not None:
             new = None if moved.new is None else convert(moved.new)
@@ -52,7 +52,7 @@ class Cutoffs:
 def cutoffs(
     space: Space, vectors: ArrayLike, queries: ArrayLike | None = None, old: float | None = None
 ) -> Cutoffs:
-    """The translation of `old`, if given, and the cut-offs for 1% and 0.1% of random pairs."""
+    """The translation of `old`, if given, and the thresholds for 1% and 0.1% of random pairs."""
     pairs = _Pairs(space, vectors, queries, 0, _USUAL_PAIRS)
     best = np.sort(_highest(pairs.new_scores(), pairs.count // 100 + 1))
     unrelated = tuple(
@@ -72,9 +72,11 @@ def translate_threshold(
     *,
     seed: int = 0,
 ) -> Translation:
-    """Carry a cut-off on the original metric's scores over to `space`'s scores.
+    """Carry a threshold on the original metric's scores over to `space`'s scores.
 
-    Give real `queries` if the cut-off is used on searches: they score lower than documents do.
+    `old` is a cosine, a dot product or minus a squared distance. `vectors` (n, dim) are a sample of
+    the documents. Give real `queries` (m, dim) if the threshold is used on searches: they score
+    lower than documents do. Bad rows raise `InputError`.
     """
     if not math.isfinite(old):
         raise InputError(f"the threshold must be a finite number, got {old!r}")
@@ -110,7 +112,11 @@ def unrelated_threshold(
     *,
     seed: int = 0,
 ) -> float:
-    """The cut-off on `space`'s scores that admits `share` of random pairs."""
+    """The threshold on `space`'s scores that admits `share` of random pairs.
+
+    Pairs are drawn from `vectors` (n, dim), or from those and `queries` (m, dim). Bad rows, or a
+    `share` outside 0 to 1, raise `InputError`.
+    """
     if not 0 < share < 1:
         raise InputError(f"share must lie between 0 and 1, such as 0.01; got {share!r}")
     most = int(min(MAX_PAIRS, max(_USUAL_PAIRS, _ENOUGH_HITS / share)))

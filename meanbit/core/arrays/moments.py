@@ -31,6 +31,7 @@ class RunningMean:
 
     @property
     def mean(self) -> Floats:
+        """float32 (dim,). Before the first `update` it raises `InputError`."""
         if not self.count:
             raise InputError("the mean has seen no vectors yet. Call update(vectors) first")
         return self._mean.astype(np.float32)
@@ -52,6 +53,7 @@ class RunningMean:
         return moved <= chance + self.spread * self.tolerance**2
 
     def update(self, vectors: ArrayLike) -> "RunningMean":
+        """Take in (n, dim) vectors. After `freeze` it raises `InputError`."""
         rows = as_vectors(vectors, self.dim, nonzero=self.normalise)
         for part in chunks(len(rows), self.dim):
             chunk = rows[part].astype(np.float64)

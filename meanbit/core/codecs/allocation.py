@@ -1,4 +1,8 @@
-"""What the allocated codec learns from a sample: local means, and the axes that deserve bits."""
+"""What the allocated codec learns from a sample: local means, and the axes that deserve bits.
+
+Sample queries supply their mean alone. Weighting by their covariance gains too little, and makes
+those queries look easier than new ones, which misleads tuning.
+"""
 
 import numpy as np
 

@@ -2,6 +2,9 @@
 
 Principal coordinates are close to Gaussian, so books trained once on noise serve every corpus.
 A Space stores its own scaled copy, so new books never change stored codes.
+
+At one bit a dimension the trellis leaves 0.316 of the noise's variance, where sign bits leave
+0.363; at two bits 0.084, where the best uniform steps leave 0.119. This prints those errors in dB.
 """
 
 import numpy as np

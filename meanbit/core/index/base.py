@@ -77,9 +77,11 @@ class BaseIndex(ABC, Generic[State]):
         return id_map.ids_of(id_map.live_slots())
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """(n,) booleans."""
         return self._state.id_map.find(as_ids(ids)) >= 0
 
     def upsert(self, vectors: ArrayLike, ids: ArrayLike) -> Ids:
+        """Add (n, dim) vectors, in place of any that have these ids. Returns the ids."""
         rows = self.space.check(vectors)
         return self._write(rows, self._encode(rows), ids, upsert=True)
 
@@ -93,7 +95,10 @@ class BaseIndex(ABC, Generic[State]):
         return len(slots)
 
     def reconstruct(self, ids: ArrayLike) -> Floats:
-        """The vectors as they were added; with `rescore=None`, what their codes decode to."""
+        """(n, dim) vectors as they were added, or with `rescore=None` what their codes decode to.
+
+        An id that is absent raises `InputError`.
+        """
         state = self._state
         slots = _slots(state, ids)
         if state.vectors is not None:

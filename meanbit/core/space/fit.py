@@ -51,14 +51,21 @@ def fit(
     rotation: Literal["itq", "random"] = "itq",
     seed: int = 0,
 ) -> Space:
-    """Learn the mean and the codec from up to `FIT_ROWS` uniformly drawn rows of `sample`.
+    """Learn the mean and the codec from up to 20,480 uniformly drawn rows of `sample` (n, dim).
 
-    `scores="original"` keeps today's ranking and scores; `"centred"` replaces them with the cosine
-    of centred vectors. Sample `queries` improve the codes, and under centred scores give queries
-    a mean of their own. `whiten` lightly evens out the variances of centred vectors, which often
-    ranks better. `rotation` applies to the `rotated` codec.
+    scores: "original" keeps today's ranking and scores. "centred" replaces them with the cosine
+        of centred vectors.
+    metric: "cosine", "dot" or "euclid".
+    codec: "allocated", "rotated", "binary-centred", "binary", or None for floats.
+    code_bytes: dim / 8 by default. Only "allocated" takes another size, from 4 up to dim or 64.
+    queries: (m, dim) real queries. Their mean improves the codes and, under centred scores, is
+        the one that queries are centred on. Under 16 of them count only in part.
+    blocks: the parts of a vector that joins several encoders. They need centred scores.
+    projection: reduces the dimension after centring.
+    whiten: lightly evens out the variances under centred scores, which often ranks better.
+    rotation: "itq" or "random", for the "rotated" codec.
 
-    `sample` and `queries` are (rows, dimensions). Bad rows or settings raise `InputError`.
+    Bad rows or settings raise `InputError`, which names the row or the setting.
     """
     whole = as_matrix(sample, name="sample")
     dim = whole.shape[1]

@@ -25,8 +25,9 @@ from meanbit.core.storage import StrPath, digest, write_atomically
 class Space:
     """Made by `meanbit.fit` or `meanbit.load`, and never changed.
 
-    Methods take original vectors, (n, dim) or one row, and leave them as they were. Every score
-    is higher for closer vectors: a cosine, a dot product, or minus the squared distance.
+    Methods take original vectors, (n, dim) or one row, and leave them as they were. Every score is
+    higher for closer vectors: a cosine, a dot product, or minus the squared distance. Rows of
+    another width, or that are not finite, raise `InputError`.
     """
 
     transform: Transform
@@ -54,10 +55,12 @@ class Space:
 
     @property
     def mean(self) -> Floats:
+        """float32 (dim,): what is subtracted from documents."""
         return self.transform.mean
 
     @property
     def query_mean(self) -> Floats | None:
+        """float32 (dim,), or None if `fit` was given no queries."""
         return self.transform.query_mean
 
     @property
@@ -89,6 +92,7 @@ class Space:
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of all that was fitted. Two Spaces are equal when these are."""
         return digest(*format.content(self))
 
     @cached_property
@@ -146,16 +150,17 @@ class Space:
         return self.transform.compare(self.prepare_queries(queries), self.prepare(vectors))
 
     def documents(self, vectors: ArrayLike) -> Floats:
-        """What a store indexes. Dot products with `queries` rank as `score` does.
+        """(n, width) floats for a store to index.
 
-        For centred scores they are the centred cosine itself.
+        Dot products with `queries` rank as `score` does. For centred scores they are the centred
+        cosine itself.
         """
         return (self.coder or self.transform.geometry).documents(
             self.transform.points(self.prepare(vectors))
         )
 
     def queries(self, queries: ArrayLike) -> Floats:
-        """What a store of `documents` is asked with."""
+        """(n, width) floats with which a store of `documents` is asked."""
         return self.queries_of(self.prepare_queries(queries))
 
     def queries_of(self, prepared: Floats) -> Floats:
@@ -180,7 +185,7 @@ class Space:
         return (rows * both[:, 1:] + self.mean) * both[:, :1]
 
     def encode(self, vectors: ArrayLike, *, threads: int | None = None) -> Codes:
-        """uint8 (n, code_bytes), with all side data."""
+        """uint8 (n, code_bytes), with all side data. Without a codec it raises `InputError`."""
         coder, transform, rows = self.need_coder(), self.transform, self.check(vectors)
 
         def encode_part(part: slice) -> Codes:
@@ -191,7 +196,7 @@ class Space:
         return np.concatenate(in_parallel(encode_part, len(rows), 256, threads))
 
     def decode(self, codes: ArrayLike) -> Floats:
-        """An estimate of `prepare(vectors)`."""
+        """(n, dim) estimates of the vectors that `score` compares."""
         return self.transform.unpoint(self.need_coder().decode(self.check_codes(codes)))
 
     def score_codes(self, queries: ArrayLike, codes: ArrayLike) -> Floats:
@@ -242,13 +247,16 @@ class Space:
         return self.coder
 
     def to_bytes(self) -> bytes:
+        """What `save` writes."""
         return format.write(self)
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Space":
+        """Undo `to_bytes`. Damaged bytes, or a later version's, raise `SpaceError`."""
         return cls(*format.read(bytes(content)))
 
     def save(self, path: StrPath) -> None:
+        """Write one file, atomically. `meanbit.load` reads it."""
         write_atomically(path, self.to_bytes())
 
     def _need_inverse(self) -> None:
@@ -267,7 +275,7 @@ def _onto_sphere(start: Floats, directions: Floats) -> Floats:
 
 
 def load(path: StrPath) -> Space:
-    """Read what `Space.save` wrote."""
+    """Read what `Space.save` wrote. A missing or damaged file raises `SpaceError`."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise SpaceError(f"there is no Space file at {file}. Check the path")

@@ -51,9 +51,9 @@ def plan(
 ) -> Plan:
     """Forecast RAM, query time, disk and recall before and after, and say whether to migrate.
 
-    With judgements (`qrels`) it also compares nDCG for original and centred scores. `threshold`
-    is a cut-off in use today, as the backend reports scores, to carry over to centred scores.
-    `wanted` is a layout to judge in place of the best.
+    With judgements (`qrels`) it also compares nDCG for original and centred scores. `threshold` is
+    a threshold in use today, as the backend reports scores, to carry over to centred scores.
+    `wanted` is a layout to judge in place of the best. It writes nothing.
     """
     recall, k = check_recall(recall), check_count("k", k, 1, MAX_FORECAST_K)
     queries = as_queries(queries, model, embed)

@@ -35,7 +35,8 @@ def tune(
 ) -> TuningReport:
     """Measure recall on the real engine, and store the least effort that meets `recall`.
 
-    It tunes the target of the collection's migration, or else the upgraded collection itself.
+    It tunes the target of the collection's migration, or else the upgraded collection itself. `ok`
+    is false if no effort does. A plain collection raises `InputError`.
     """
     recall, k = check_recall(recall), check_count("k", k, 1, MAX_FORECAST_K)
     queries = as_queries(queries, model, embed)

@@ -36,7 +36,8 @@ def verify(
     """Compare every record and setting, recompute our encoding, and measure recall.
 
     After a switch the sides may rightly differ, so it looks for writes left on the idle side.
-    `recall` defaults to the migration's own target.
+    `recall` defaults to the migration's own target. Differences are returned, with `ok` false, and
+    not raised.
     """
     queries = as_queries(queries, model, embed)
     with open_session(

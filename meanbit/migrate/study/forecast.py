@@ -103,7 +103,7 @@ class SampleStudy:
         return self._exams[k]
 
     def cutoffs(self, space: Space, old: float | None) -> Cutoffs | None:
-        """Cut-offs for centred scores, taken and given as the backend reports its scores."""
+        """Thresholds for centred scores, taken and given as the backend reports its scores."""
         if space.scores != "centred" or len(self.sample.ids) < 2:
             return None
         source = self.source

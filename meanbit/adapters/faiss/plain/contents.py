@@ -205,7 +205,7 @@ def _untransform(index: Any, inner: Contents) -> Contents:
             raise _unsupported(index, "it shortens vectors after normalising them")
         lossy = (
             f"This index keeps {inner.dim} of {index.d} dimensions, so the vectors read from it "
-            "are lossy. Queries will be compared whole, so scores and cut-offs change. For the "
+            "are lossy. Queries will be compared whole, so scores and thresholds change. For the "
             "best results, migrate from the original vectors."
         )
 

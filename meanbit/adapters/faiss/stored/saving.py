@@ -78,7 +78,8 @@ def read_index(
 ) -> UpgradedIndex:
     """Open what `meanbit migrate` or `write_index` wrote.
 
-    Rescoring vectors always stay on disk, so FAISS's `io_flags` have no effect.
+    Rescoring vectors always stay on disk, so FAISS's `io_flags` have no effect. A path that holds
+    no upgraded index raises `InputError`.
     """
     place = Path(path).expanduser().resolve()
     if not place.exists():

@@ -67,6 +67,7 @@ class UpgradedIndex:
 
     @property
     def ids(self) -> Ids:
+        """The ids of all vectors."""
         with self._reading():
             return self._ids()
 
@@ -158,6 +159,7 @@ class UpgradedIndex:
             self.monitor.observe_writes(self.engine.space, vectors, source=self.name)
 
     def contains(self, ids: ArrayLike) -> NDArray[np.bool_]:
+        """For each id, whether it is there."""
         return self.engine.contains(self.numbering.keys(as_ids(ids)))
 
     def remove_ids(self, x: Any) -> int:

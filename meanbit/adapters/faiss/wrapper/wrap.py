@@ -42,8 +42,10 @@ def wrap(
     """An upgraded copy of a FAISS index, which itself stays as it is.
 
     Give a `space`, or `scores` to have one fitted. With neither, a plain index is returned
-    untouched. `kind` asks for "binary-flat", "binary-ivf" or "binary-hnsw" in place of `Index`.
-    A path is opened with `read_index`, and a `meanbit.Index` is wrapped without a copy.
+    untouched. `kind` asks for "binary-flat", "binary-ivf" or "binary-hnsw" in place of `Index`. A
+    path is opened with `read_index`, and a `meanbit.Index` is wrapped without a copy.
+
+    An index that cannot be read, or a Space of another dimension or metric, raises `InputError`.
     """
     if isinstance(index, str | os.PathLike):
         index = read_index(index)
