@@ -218,7 +218,8 @@ def test_tuning_meets_its_target_on_new_queries_as_the_index_grows(tmp_path, cod
             assert recall(truth, index.search(queries)[1]) >= 0.89
     assert index.tuning.rows >= 16_000
     assert index.tuning.probed_share < 0.5
-    assert recall(top_k(queries @ rows.T, 100), index.search(queries, 100)[1]) >= 0.85
+    for k in 100, 400:
+        assert recall(top_k(queries @ rows.T, k), index.search(queries, k)[1]) >= 0.89
     index.save(tmp_path)
     np.testing.assert_array_equal(
         meanbit.Index.load(tmp_path).search(queries), index.search(queries)

@@ -13,7 +13,7 @@ import pytest
 import meanbit
 from meanbit.core.arrays.exact import recall, top_k
 from meanbit.core.index import index as index_module
-from meanbit.core.index import segments, upkeep, vector_file
+from meanbit.core.index import partitions, segments, upkeep, vector_file
 from tests.core.test_index import assert_best, clustered
 
 
@@ -66,13 +66,34 @@ def test_a_second_copy_lets_half_as_many_partitions_find_more(cone):
 
 
 @pytest.mark.parametrize("copies", [1, 2])
-def test_a_broad_filter_is_right_for_queries_inside_and_outside_it(copies, monkeypatch):
-    monkeypatch.setattr(index_module, "_NARROW_SEARCH", 2)
+def test_a_filter_is_right_for_queries_inside_and_outside_it(copies, monkeypatch):
+    monkeypatch.setattr(index_module, "_FEW_PARTITIONS", 2)
     rows, queries = clustered(20_000), clustered(200, seed=2)
-    index, allow = tuned(rows, copies), np.argsort(rows @ queries[0])[:12_000]
-    found = index.search(queries, allow=allow)[1]
-    assert set(found.ravel()) <= set(allow)
-    assert recall(allow[top_k(queries @ rows[allow].T, 10)], found) >= 0.94
+    index, by_topic = tuned(rows, copies), np.argsort(rows @ queries[0])
+    for allow in by_topic[:12_000], by_topic[:2000], by_topic[::10]:
+        truth, prepared = allow[top_k(queries @ rows[allow].T, 10)], meanbit.Filter(allow)
+        at_once = index.search(queries, allow=allow)[1]
+        singly = np.vstack([index.search(query, allow=allow)[1] for query in queries])
+        reused = np.vstack([index.search(query, allow=prepared)[1] for query in queries])
+        for found in at_once, singly, reused:
+            assert set(found.ravel()) <= set(allow) and recall(truth, found) >= 0.94
+
+
+def test_centres_that_stand_for_their_rows_find_more_in_as_many_partitions(cone, monkeypatch):
+    rows, queries = cone(20_000, 24), cone(300, 24, 1)
+    space, found = meanbit.fit(rows[:1000], scores="original", code_bytes=16), []
+
+    def unmoved(centres, copies, slots, points_of, euclid):
+        return centres, partitions.placed(centres, copies, slots, points_of)
+
+    for refined in unmoved, partitions.refined:
+        monkeypatch.setattr(partitions, "refined", refined)
+        index = meanbit.Index(space, copies=2)
+        index.add(rows)
+        index.tune(0.9, queries)
+        hits = index.search(queries, 10, candidates=99, probed_share=0.01)[1]
+        found.append(recall(top_k(queries @ rows.T, 10), hits))
+    assert found[1] > found[0] + 0.01
 
 
 @pytest.fixture

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from meanbit.core.arrays.exact import lengths
 from meanbit.core.arrays.matrix import ByteMatrix, kmeans, tour
-from meanbit.core.arrays.parallel import in_parallel
+from meanbit.core.arrays.parallel import in_parallel, stop_if_exiting
 from meanbit.core.arrays.sampling import sample_rows
-from meanbit.core.checks import Floats, Ids, for_kernel
-from meanbit.core.kernels.placing import two_nearest
+from meanbit.core.checks import Floats, Ids, for_kernel, slices
+from meanbit.core.kernels.placing import choose, nearest_few
+from meanbit.core.kernels.products import add_rows
 
 PointsOf = Callable[[Ids], Floats]  # From slots.
 Parts = NDArray[np.uint16]
 
 _ROWS_AT_ONCE = 128
+_CHOICES, _ROUNDS = 32, 4
 
 
 def learnt(cells: Iterable[Ids], size: float, points_of: PointsOf) -> ByteMatrix:
@@ -32,16 +35,51 @@ def learnt(cells: Iterable[Ids], size: float, points_of: PointsOf) -> ByteMatrix
 
 def placed(centres: ByteMatrix, copies: int, slots: Ids, points_of: PointsOf) -> Parts:
     """(slots, copies) partitions."""
-    parts = np.empty((len(slots), copies), np.uint16)
-    floats = centres.rows() if copies > 1 else None
+    return _chosen(centres, _choices(centres, slots, points_of), copies, slots, points_of)[0]
 
-    def place(rows: slice) -> None:
+
+def refined(
+    centres: ByteMatrix, copies: int, slots: Ids, points_of: PointsOf, *, euclid: bool
+) -> tuple[ByteMatrix, Parts]:
+    """As `placed`, with the centres moved to stand for their rows, second copies included.
+
+    Centres move little, so only the first round compares each row with all of them.
+    """
+    choices = _choices(centres, slots, points_of)
+    for _ in range(_ROUNDS):
+        parts, sums, squares = _chosen(centres, choices, copies, slots, points_of)
+        sizes = np.bincount(parts.ravel(), minlength=centres.count)[:, None]
+        means, filled = centres.rows(), lengths(sums)[:, 0] > 0
+        means[filled] = sums[filled] / sizes[filled]
+        if not euclid and filled.any():
+            # The mean of scattered rows is short, though the best of them is no worse a match.
+            gains = np.sqrt(np.sqrt(squares[filled] * sizes[filled]) / lengths(sums[filled]))
+            means[filled] *= gains / np.median(gains)
+        centres = ByteMatrix.of(means)
+    return centres, parts
+
+
+def _choices(centres: ByteMatrix, slots: Ids, points_of: PointsOf) -> Parts:
+    choices = np.empty((len(slots), min(_CHOICES, centres.count)), np.uint16)
+
+    def compare(rows: slice) -> None:
+        nearest_few(centres.times(points_of(slots[rows])), centres.half_squares, choices[rows])
+
+    in_parallel(compare, len(slots), _ROWS_AT_ONCE)
+    return choices
+
+
+def _chosen(
+    centres: ByteMatrix, choices: Parts, copies: int, slots: Ids, points_of: PointsOf
+) -> tuple[Parts, Floats, Floats]:
+    """Each row's partitions, and each partition's sums of its rows and of their squared lengths."""
+    parts, floats = np.empty((len(slots), copies), np.uint16), centres.rows()
+    sums, squares = np.zeros_like(floats), np.zeros_like(floats[:, :1])
+    for rows in slices(len(slots), 8 * _ROWS_AT_ONCE):
+        stop_if_exiting()
         points = for_kernel(points_of(slots[rows]), np.float32)
-        products = centres.times(points)
-        if copies == 1:
-            parts[rows, 0] = centres.closest(products)
-        else:
-            two_nearest(points, products, centres.half_squares, floats, parts[rows])
-
-    in_parallel(place, len(slots), _ROWS_AT_ONCE)
-    return parts
+        choose(points, choices[rows], floats, centres.half_squares, parts[rows])
+        for column in parts[rows].T.astype(np.int64, order="C"):
+            add_rows(points, column, sums)
+            add_rows(lengths(points) ** 2, column, squares)
+    return parts, sums, squares

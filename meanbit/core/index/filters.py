@@ -11,6 +11,8 @@ from meanbit.core.checks import Codes, Ids, as_ids
 from meanbit.core.index.id_map import IdMap
 from meanbit.core.index.rows import Rows
 
+_QUERIES_TO_NARROW = 24  # Copying a filter's codes costs about as much as this many full scans.
+
 
 @dataclass(eq=False)
 class Allowed:
@@ -25,6 +27,11 @@ class Allowed:
     @cached_property
     def skip(self) -> Codes:
         return self.id_map.all_but(self.slots)
+
+    def is_due(self, queries: int) -> bool:
+        """Count queries that `narrowed` would have sped up, and say whether they are enough."""
+        self.queries_served += queries
+        return self.queries_served >= _QUERIES_TO_NARROW
 
 
 class Filter:

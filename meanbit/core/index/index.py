@@ -19,7 +19,7 @@ from meanbit.core.index import format
 from meanbit.core.index.base import BaseIndex
 from meanbit.core.index.filters import Allowed, Filter, allowed_by
 from meanbit.core.index.folder import folder_place
-from meanbit.core.index.id_map import MAX_ROWS, are_set
+from meanbit.core.index.id_map import MAX_ROWS
 from meanbit.core.index.pickling import reduced, reopened
 from meanbit.core.index.rows import Tuning
 from meanbit.core.index.snapshot import Snapshot
@@ -33,20 +33,23 @@ from meanbit.core.storage import StrPath
 
 _QUERIES_A_TASK = 64
 _FEW = 256  # Rows that are as quickly scored exactly.
-# A filter that allows this share of the rows is first tried on a deeper search without it, if that
-# reads at most this share of the partitions.
-_BROAD, _NARROW_SEARCH, _DEPTH = 0.2, 0.2, 2.0
-_QUERIES_TO_NARROW = 24  # Copying a filter's codes costs about as much as this many full scans.
+# A filter is first tried near the query, deep enough for twice the hits, if that reads under a
+# fifth of the partitions. It reads them twice, and in whole blocks.
+_DEPTH, _FEW_PARTITIONS, _NEAR_COST = 2.0, 0.2, 3.0
 
 
 class Index(BaseIndex[Snapshot]):
-    """Scans codes in RAM, then scores the best of them exactly against the `rescore` vectors.
+    """Scans codes in RAM, then scores the best of them exactly against vectors in a mapped file.
 
-    With `rescore=None` it keeps codes alone, and scores are estimates. Ids are whole numbers from
-    0 up. Any thread may call any method, and a search sees each write whole or not at all.
+    rescore: "float16" and "int8" halve and quarter that file, and make scores approximate. None
+        keeps codes alone, so that scores are estimates and there is nothing to tune.
+    threads: for batches. By default every core, or OMP_NUM_THREADS.
+    copies: with 2, `tune` puts each code in two partitions. That takes twice the RAM, and a search
+        of a large index reads far fewer rows.
 
-    With `copies=2`, `tune` puts each code in two partitions. That takes twice the RAM, and a
-    search reads far fewer rows. `threads` defaults to every core.
+    Vectors are (n, dim) or one row, and ids are whole numbers from 0 to 2**63 - 1. Bad ones raise
+    `InputError` before anything is written. Any thread may call any method, and a search sees each
+    write whole or not at all.
     """
 
     def __init__(
@@ -104,7 +107,10 @@ class Index(BaseIndex[Snapshot]):
         return self._state.partitions.nbytes + self._state.id_map.nbytes
 
     def add(self, vectors: ArrayLike, ids: ArrayLike | None = None) -> Ids:
-        """Returns the ids. By default they count on from the highest so far."""
+        """Returns the ids. By default they count on from the highest so far.
+
+        An id that is present raises `InputError`; `upsert` replaces it.
+        """
         rows = self.space.check(vectors)
         return self._write(rows, self._encode(rows), ids, upsert=False)
 
@@ -141,8 +147,9 @@ class Index(BaseIndex[Snapshot]):
     def tune(self, recall: float = 0.95, queries: ArrayLike | None = None, k: int = 10) -> Tuning:
         """Measure the least effort that gives this recall@k, and use it from now on.
 
-        Without `queries`, stored vectors and blends of them stand in. The index tunes itself
-        again whenever it has doubled or halved, or new rows prove harder to find.
+        It uses up to 512 of `queries` (m, dim). With fewer than 50, stored vectors and blends of
+        them must pass too. The index tunes itself again whenever it has doubled or halved, or new
+        rows prove harder to find. An empty index, or one without vectors, raises `InputError`.
         """
         return self._tune(recall, queries, k)
 
@@ -150,7 +157,8 @@ class Index(BaseIndex[Snapshot]):
         """After a crash the folder holds the old index or the new. `attachment` is kept with it.
 
         It refuses to undo a save that was made after this index was read from the folder or saved
-        there. A save of only a tuning is no conflict, and that tuning is kept.
+        there. A save of only a tuning is no conflict, and that tuning is kept. An index that never
+        read the folder replaces it.
         """
         place, kept = folder_place(folder), self.attachment if attachment is None else attachment
         if place.path.is_file():
@@ -182,6 +190,10 @@ class Index(BaseIndex[Snapshot]):
 
     @classmethod
     def load(cls, folder: StrPath, threads: int | None = None) -> Self:
+        """Open what `save` wrote. Codes are read, and vectors are mapped.
+
+        A missing or damaged folder raises `InputError`.
+        """
         place = folder_place(folder)
         version = place.version()
         state, attachment = format.load(place.path)
@@ -193,7 +205,8 @@ class Index(BaseIndex[Snapshot]):
     def reload(self, folder: StrPath) -> bool:
         """Take up a save that was made since this index was read from `folder`, or saved there.
 
-        Returns whether there was one. Searches go on meanwhile, and see the old rows or the new.
+        Returns whether there was one. Searches go on meanwhile, and see the old rows or the new. It
+        is cheap enough to poll. Unsaved writes raise `InputError`, and another Space `SpaceError`.
         """
         place = folder_place(folder)
         if self.saves.has_seen(place):
@@ -222,33 +235,42 @@ class Index(BaseIndex[Snapshot]):
             slots = id_map.live_slots() if allowed is None else allowed.slots
             return state.exactly(queries, k, slots)
         if allowed is None:
-            return self._scan(state, queries, k, effort, id_map.dead)
-        scores, slots = no_hits(len(queries), k)
-        depth = math.ceil(_DEPTH * k * id_map.live / max(among, 1))
-        if among >= _BROAD * id_map.live and (deep := state.effort(depth)).share < _NARROW_SEARCH:
-            # Most queries find enough allowed rows among their nearest.
-            near = self._scan(state, queries, depth, deep, id_map.dead)
-            scores, slots = _first_allowed(*near, allowed.skip, k)
+            return self._shared(state, queries, state.search, k, effort, id_map.dead)
+        return self._filtered(state, queries, k, effort, allowed)
+
+    def _filtered(
+        self, state: Snapshot, queries: Floats, k: int, effort: Effort, allowed: Allowed
+    ) -> Hits:
+        """The allowed rows may lie in any partition, and far from the query."""
+        among, skip = len(allowed.slots), allowed.skip
+        effort = effort._replace(candidates=2 * effort.candidates, share=1.0)
+        depth = math.ceil(_DEPTH * k * state.id_map.live / max(among, 1))
+        near = effort._replace(share=state.effort(depth).share)
+        # Scanning just the allowed rows would be quicker, once there is a copy of their codes.
+        is_narrow = among < _NEAR_COST * near.share * state.partitions.count
+        if near.share < _FEW_PARTITIONS and not (is_narrow and allowed.is_due(len(queries))):
+            scores, slots = self._shared(state, queries, state.search_near, k, near, skip, depth)
+        else:
+            scores, slots = no_hits(len(queries), k)
         if (short := slots[:, -1] < 0).any():
-            # The allowed rows may lie in any partition, and far from the query.
-            effort = effort._replace(candidates=2 * effort.candidates, share=1.0)
             state = _narrowed(state, allowed, int(short.sum()))
-            scores[short], slots[short] = self._scan(state, queries[short], k, effort, allowed.skip)
+            found = self._shared(state, queries[short], state.search, k, effort, skip)
+            scores[short], slots[short] = found
         return scores, slots
 
-    def _scan(self, state: Snapshot, queries: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
+    def _shared(
+        self, state: Snapshot, queries: Floats, search: Callable[..., Hits], *options: Any
+    ) -> Hits:
+        """A batch is shared among the threads."""
         if len(queries) <= _QUERIES_A_TASK:
-            return state.search(queries, k, effort, skip)
+            return search(queries, *options)
         size = _QUERIES_A_TASK
         if state.partitions.blocks.nbytes > CACHED_BYTES:
             # The more queries share a pass over the codes, the less each waits for RAM.
             threads = self.threads or cores()
             size = -(-len(queries) // (threads * -(-len(queries) // (threads * MOST_TOGETHER))))
         parts = in_parallel(
-            lambda part: state.search(queries[part], k, effort, skip),
-            len(queries),
-            size,
-            self.threads,
+            lambda part: search(queries[part], *options), len(queries), size, self.threads
         )
         scores, slots = map(np.concatenate, zip(*parts, strict=True))
         return scores, slots
@@ -288,16 +310,9 @@ class Index(BaseIndex[Snapshot]):
         return state
 
 
-def _first_allowed(scores: Floats, slots: Ids, skip: Codes, k: int) -> Hits:
-    barred = (slots < 0) | are_set(skip, slots.ravel()).reshape(slots.shape)
-    rows, first = np.arange(len(slots))[:, None], np.argsort(barred, 1, kind="stable")[:, :k]
-    return scores[rows, first], np.where(barred[rows, first], -1, slots[rows, first])
-
-
 def _narrowed(state: Snapshot, allowed: Allowed, queries: int) -> Snapshot:
-    allowed.queries_served += queries
-    worth_it = allowed.queries_served >= _QUERIES_TO_NARROW
-    if allowed.narrowed is None and worth_it and len(allowed.slots) < 0.6 * state.partitions.count:
+    is_wanted = allowed.narrowed is None and allowed.is_due(queries)
+    if is_wanted and len(allowed.slots) < 0.6 * state.partitions.count:
         partitions = state.partitions.only(state.id_map.clear_in(allowed.skip))
         allowed.narrowed = replace(state, partitions=partitions)
     return allowed.narrowed or state

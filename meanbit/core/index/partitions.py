@@ -11,7 +11,7 @@ from meanbit.core.arrays.matrix import ByteMatrix, aligned
 from meanbit.core.checks import Codes, Ids, chunks
 from meanbit.core.codecs.base import Codec
 from meanbit.core.codecs.side_bytes import SIDE_BYTES, cells_of
-from meanbit.core.index.centres import Parts, PointsOf, learnt, placed
+from meanbit.core.index.centres import Parts, PointsOf, learnt, placed, refined
 from meanbit.core.index.id_map import with_room
 from meanbit.core.kernels.bookkeeping import move_rows
 from meanbit.core.kernels.scan import Blocked
@@ -88,7 +88,14 @@ class Partitions:
         sizes, positions = np.diff(self.starts), self._holding(alive)
         old, new = np.split(positions, [np.searchsorted(positions, self.starts[-1])])
         parts = np.repeat(np.arange(len(sizes), dtype=np.uint16), sizes)[old]
-        return self._with_placed(old, parts, new, points_of)
+        if self.centres is None:
+            new_parts = self._cells(new)
+        else:
+            slots = self.slots[new].astype(np.int64)
+            new_parts = placed(self.centres, self.copies, slots, points_of).ravel()
+        return self._sorted(
+            np.append(old, np.repeat(new, self.copies)), np.append(parts, new_parts)
+        )
 
     def split(
         self, alive: NDArray[np.bool_], points_of: PointsOf, coder: Codec, copies: int
@@ -105,8 +112,9 @@ class Partitions:
         cells, slots = self._cells(positions), self.slots[positions].astype(np.int64)
         stops = np.bincount(cells).cumsum()[:-1]
         centres = learnt(np.split(slots[np.argsort(cells, kind="stable")], stops), size, points_of)
+        centres, parts = refined(centres, copies, slots, points_of, euclid=self.euclid)
         divided = replace(self, centres=centres, copies=copies, router=None)
-        divided = divided._with_placed(positions[:0], cells[:0], positions, points_of)
+        divided = divided._sorted(np.repeat(positions, copies), parts.ravel())
         return divided.with_router(coder) if routed else divided
 
     def with_router(self, coder: Codec) -> Self:
@@ -148,16 +156,10 @@ class Partitions:
             cells[part] = np.minimum(cells_of(side), self.cells.count - 1)
         return cells
 
-    def _with_placed(self, old: Ids, old_parts: Parts, new: Ids, points_of: PointsOf) -> Self:
-        """Only these positions, sorted. The new ones are given their partitions."""
-        if self.centres is None:
-            new_parts = self._cells(new)
-        else:
-            slots = self.slots[new].astype(np.int64)
-            new_parts = placed(self.centres, self.copies, slots, points_of).ravel()
-        parts = np.concatenate([old_parts, new_parts])
+    def _sorted(self, positions: Ids, parts: Parts) -> Self:
+        """Only these positions, each in its partition."""
         sizes = np.bincount(parts, minlength=(self.centres or self.cells).count)
-        order = np.concatenate([old, np.repeat(new, self.copies)])[np.argsort(parts, kind="stable")]
+        order = positions[np.argsort(parts, kind="stable")]
         return self._moved(order, np.append(0, sizes.cumsum()))
 
     def _moved(self, order: Ids, starts: Ids) -> Self:

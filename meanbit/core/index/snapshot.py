@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from meanbit.core.arrays.ranges import Hits
 from meanbit.core.checks import Codes, Floats, Ids, chunks, for_kernel
+from meanbit.core.index.id_map import are_set
 from meanbit.core.index.partitions import Partitions
 from meanbit.core.index.rows import Rows, best_of
 from meanbit.core.index.scoring import scoring_for, takes_raw_queries
-from meanbit.core.index.vector_file import Rescore, VectorFile
+from meanbit.core.index.vector_file import Rescore, VectorFile, no_hits
 from meanbit.core.kernels.scan import Scoring
 from meanbit.core.kernels.search import BLIND, DOUBTFUL, UNCHECKED, Bundle, bundle, mark, search
 from meanbit.core.kernels.shortlisting import shortlist
@@ -22,6 +23,8 @@ from meanbit.core.space.space import Space
 
 _SHARES = np.geomspace(0.0005, 1, 96).tolist()
 _FEWEST_TO_PROBE = 4096
+_FEWEST_PARTITIONS = 16  # Reading fewer saves next to no time, and can miss even an exact match.
+_ROWS_A_HIT = 30
 
 
 class Scanned(NamedTuple):
@@ -56,7 +59,7 @@ class Snapshot(Rows):
     def unsettled(self) -> bool:
         """Whether the tail and the dead rows cost a search more than sorting them would."""
         waste = self.partitions.tail + (self.partitions.distinct - self.id_map.live) // 4
-        return waste > max(256, self.id_map.live >> 7)
+        return waste > max(256, self.id_map.live >> 8)
 
     def _with_codes(self, codes: Codes) -> Self:
         partitions, coder = self.partitions, self.space.need_coder()
@@ -115,7 +118,9 @@ class Snapshot(Rows):
         if k == tuning.k and self.id_map.live == tuning.rows:
             return tuning.effort
         wider, growth = k / tuning.k, max(self.id_map.live, 1) / tuning.rows
-        share = tuning.probed_share * max(1, wider**0.55) * max(1, growth**-0.5)
+        share = tuning.probed_share * max(1, wider**0.4) * max(1, growth**-0.5)
+        # Where rows form tight clusters, more hits lie in clusters that tuning never had to read.
+        share += _ROWS_A_HIT * max(0, k - tuning.k) / max(self.id_map.live, 1)
         candidates = candidates_for(tuning, k, self.id_map.live, space=self.space)
         return Effort(candidates, share).guarded(tuning.target)
 
@@ -130,12 +135,13 @@ class Snapshot(Rows):
             scanned = effort.share * self.partitions.blocks.nbytes * (1.5 if routed else 1)
             return float(scanned + effort.candidates * (5 * row_bytes + 2500))
 
-        candidates = k
+        least = _FEWEST_PARTITIONS / (len(self.partitions.starts) - 1)
+        shares, candidates = [share for share in _SHARES if share >= min(least, 1)], k
         while candidates < rows and not passes(Effort(candidates)):
             candidates = int(candidates * (1.2 if candidates < 20 * k else 1.6)) + 1
         best = effort = Effort(candidates)
         while rows >= _FEWEST_TO_PROBE and cost(Effort(candidates, 0)) < cost(best):
-            efforts = [Effort(candidates, share) for share in _SHARES if share <= effort.share]
+            efforts = [Effort(candidates, share) for share in shares if share <= effort.share]
             if cost(effort := least_effort(efforts, passes)) > 1.15 * cost(best):
                 break
             best = min(best, effort, key=cost)
@@ -155,6 +161,22 @@ class Snapshot(Rows):
         rows = self.partitions.rows, self.partitions.router_rows
         shortlist(asked, self.scoring, *rows, skip, effort.share, *found, refine)
         return found
+
+    def search_near(self, queries: Floats, k: int, effort: Effort, skip: Codes, depth: int) -> Hits:
+        """As `search`, with no hits for a query that has under `k` among its `depth` nearest rows.
+
+        Only so far does `effort` vouch for the partitions that it leaves out.
+        """
+        scores, slots = no_hits(len(queries), k)
+        prepared, deep = self.space.prepare_queries(queries), Effort(depth, effort.share)
+        for part in chunks(len(queries), depth):
+            nearest = self.slots_at(
+                self.shortlist(prepared[part], deep, self.id_map.dead).positions
+            )
+            kept = (nearest >= 0) & ~are_set(skip, nearest.ravel()).reshape(nearest.shape)
+            if len(rows := part.start + np.flatnonzero(kept.sum(1) >= k)):
+                scores[rows], slots[rows] = self.search(queries[rows], k, effort, skip)
+        return scores, slots
 
     def _by_codes(self, queries: Floats, k: int, effort: Effort, skip: Codes) -> Hits:
         if not k <= effort.candidates < self.partitions.count:

@@ -20,7 +20,7 @@ _WINDOW_BYTES = 768 << 10
 _FEW_TOGETHER = 8
 _SHARERS = 1.5  # Of a block, on average. Fewer gain nothing from taking turns.
 _LEAD_BLOCKS = 24  # Read at once even so: the likeliest, which set a high bar for the rest.
-_ROUTER_REACH = 4.0
+_ROUTER_REACH = 6.0
 _FLOOR, _EXACT_FLOOR, _ALONG, _BAR = range(4)
 
 
