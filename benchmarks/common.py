@@ -1,11 +1,14 @@
 """The protocol that every benchmark shares."""
 
+import threading
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from meanbit.core.arrays.exact import ExactSearch, unit
 
@@ -69,14 +72,39 @@ def synthetic(dataset, rows=None, dim=None, seed=0):
         widen = unit
     queries = widen(queries)
     corpus = np.empty((rows, queries.shape[1]), np.float32)
+    for numbers, part in derived(real, rows, random):
+        corpus[numbers] = widen(part)
+    return Dataset(f"synthetic {rows:,} x {corpus.shape[1]} from {dataset.name}", corpus, queries)
+
+
+def derived(real, rows, random):
+    """Batches of row numbers and rows: first the real ones, then blends of them."""
+    mean = real.mean(0)
     for start in range(0, rows, 10_000):
         numbers = np.arange(start, min(start + 10_000, rows))
         part = real[numbers % len(real)]
         extra = numbers >= len(real)
         others = real[random.integers(len(real), size=(2, extra.sum()))] - mean
         part[extra] = mean + 0.8 * (part[extra] - mean) + 0.42 * others.sum(0)
-        corpus[numbers] = widen(part)
-    return Dataset(f"synthetic {rows:,} x {corpus.shape[1]} from {dataset.name}", corpus, queries)
+        yield numbers, part
+
+
+@contextmanager
+def peak_memory():
+    """A list whose last entry follows the process's most anonymous bytes. Append 0 to begin anew.
+
+    Pages of mapped files are left out, since the system may drop them.
+    """
+    process, peaks, done = psutil.Process(), [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            info = process.memory_info()
+            peaks[-1] = max(peaks[-1], info.rss - getattr(info, "shared", 0))
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peaks
+    done.set()
 
 
 def table(header, rows):

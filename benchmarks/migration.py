@@ -10,15 +10,12 @@ Qdrant is its edge engine, and Chroma is embedded. For `memory`, each runs in an
 import argparse
 import multiprocessing
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import psutil
-
-from benchmarks.common import Dataset, load, synthetic, table
+from benchmarks.common import Dataset, load, peak_memory, synthetic, table
 from benchmarks.migration_backends import BACKENDS
 from meanbit.core.arrays.exact import unit
 from meanbit.migrate import cutover, migrate, verify
@@ -57,20 +54,12 @@ def forecast(given):
 
 
 def _peak(connect, name, to, queries):
-    """The most anonymous memory in each step. Pages of mapped files are the system's to drop."""
-    store, process, peaks, done = connect(), psutil.Process(), [0], threading.Event()
-
-    def watch():
-        while not done.wait(0.005):
-            info = process.memory_info()
-            peaks[-1] = max(peaks[-1], info.rss - getattr(info, "shared", 0))
-
-    threading.Thread(target=watch, daemon=True).start()
-    migrate(store, name, scores="original", to=to, queries=queries, recall=0.01)
-    for step in (verify, cutover):
-        peaks.append(0)
-        assert step(store, name, to=to, queries=queries).ok
-    done.set()
+    store = connect()
+    with peak_memory() as peaks:
+        migrate(store, name, scores="original", to=to, queries=queries, recall=0.01)
+        for step in (verify, cutover):
+            peaks.append(0)
+            assert step(store, name, to=to, queries=queries).ok
     return peaks
 
 

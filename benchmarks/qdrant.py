@@ -3,6 +3,7 @@
 python -m benchmarks.qdrant search FILE.npz ... [--on edge|rest|grpc] [--rows N] [--keep FOLDER]
 python -m benchmarks.qdrant cold FILE.npz ... [--keep FOLDER]
 python -m benchmarks.qdrant writes FILE.npz [--on edge|rest|grpc]
+python -m benchmarks.qdrant growth FILE.npz [--on edge|rest|grpc] [--rows N]
 
 A server is started from QDRANT_BIN, with Qdrant's defaults. With --keep, `build` makes the
 collections beforehand. Both sides are tuned on the known queries, and scored on the others.
@@ -72,12 +73,12 @@ class Shards:
     def handle(self, name):
         if name not in self.open:
             self.open[name] = qe.EdgeShard.load(str(self.folder / name))
-        if name == OURS and not hasattr(self.open[name], "space"):
+        if name.startswith(OURS) and not hasattr(self.open[name], "space"):
             self.open[name] = qdrant.wrap(self.open[name], self.folder / name)
         return self.open[name]
 
-    def store(self):
-        return self.handle(OURS), None
+    def store(self, name=OURS):
+        return self.handle(name), None
 
     def search(self, name, params=None):
         shard, params = self.handle(name), to_edge(params)
@@ -121,8 +122,8 @@ class Server:
         while self.raw.get_collection(name).status != "green":
             time.sleep(0.5)
 
-    def store(self):
-        return self.wrapped, OURS
+    def store(self, name=OURS):
+        return self.wrapped, name
 
     def search(self, name, params=None):
         client = self.wrapped if name == OURS else self.raw
@@ -171,13 +172,17 @@ def recalls(search, queries, truth):
     return np.array([np.isin(true, ids).mean() for true, ids in zip(truth, found, strict=True)])
 
 
+def fill(engine, name, rows):
+    engine.create(name, rows.shape[1], name if name in NATIVE else None)
+    for start in range(0, len(rows), 500):
+        engine.write(name, rows[start : start + 500], start)
+
+
 def build(engine, data):
     """Ours is a plain collection that is migrated in place, with every default, and finished."""
     for name in (*NATIVE, OURS):
         if not engine.exists(name):
-            engine.create(name, data.corpus.shape[1], None if name == OURS else name)
-            for start in range(0, len(data.corpus), 500):
-                engine.write(name, data.corpus[start : start + 500], start)
+            fill(engine, name, data.corpus)
             if name == OURS:
                 migrate(*engine.store(), scores="original", in_place=True, queries=data.known)
                 cutover(*engine.store())
@@ -273,6 +278,24 @@ def report_writes(engine, data):
     table(header, [[data.name, *rates, f"{spent['plain'] / spent[OURS]:.0%}"]])
 
 
+def report_growth(engine, data):
+    """`migrate` in place, on a tenth of the rows and on all. Qdrant's own graph is timed apart."""
+    rows = []
+    for count in len(data.corpus) // 10, len(data.corpus):
+        name, marks = f"{OURS}-{count}", {}
+
+        def mark(step, marks=marks):
+            marks.setdefault(step.stage, time.perf_counter())
+
+        fill(engine, name, data.corpus[:count])
+        engine.settle(name)
+        began, given = time.perf_counter(), {"queries": data.known, "progress": mark}
+        migrate(*engine.store(name), scores="original", in_place=True, **given)
+        whole, graph = time.perf_counter() - began, marks["tuning"] - marks["indexing"]
+        rows.append([f"{count:,}", *(f"{each:.1f}" for each in (whole, graph, whole - graph))])
+    table([f"{data.name}, rows", "migrate, s", "Qdrant's graph, s", "The rest, s"], rows)
+
+
 def native_recall(data, quantization):
     """From codes alone on the raw vectors: "binary", with an 8-bit query, or "turboquant"."""
     alone = models.SearchParams(hnsw_ef=256, quantization={"rescore": False})
@@ -291,6 +314,7 @@ if __name__ == "__main__":
         "search": report_search,
         "cold": report_cold,
         "writes": report_writes,
+        "growth": report_growth,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=reports)

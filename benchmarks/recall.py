@@ -5,6 +5,7 @@ import faiss
 import meanbit
 from benchmarks.common import table
 from benchmarks.peers_indexes import Rabitqlib, Turbovec
+from benchmarks.speed_calls import seconds, shown
 from meanbit.core.arrays.exact import recall, top_k
 
 
@@ -56,6 +57,21 @@ def bytes_to_match(dataset, wanted):
     while size > 4 and ours(dataset, size=size - 2, queries=True)[0] >= wanted:
         size -= 2
     return size
+
+
+def report_lengths(datasets):
+    """An Index with no vectors, beside one that keeps them in bytes. Both scan every code."""
+    dim, rows = datasets[0].corpus.shape[1], []
+    for size, rescore in *((dim * bits // 8, None) for bits in (1, 2, 4, 8)), (dim // 8, "int8"):
+        row = [size, size + (dim + 8) * bool(rescore), rescore or "none"]
+        for data in datasets:
+            space = meanbit.fit(data.sample, scores="original", code_bytes=size, queries=data.known)
+            index = meanbit.Index(space, rescore, threads=1)
+            index.add(data.corpus)
+            found = recall(data.truth, index.search(data.queries)[1])
+            row.append(f"{found:.3f} in {shown(seconds(index.search, data.queries))}")
+        rows.append(row)
+    table(["Code, B", "Disk, B", "Rescoring", *(data.name for data in datasets)], rows)
 
 
 def report(datasets):

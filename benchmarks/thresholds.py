@@ -1,4 +1,4 @@
-"""Do cut-offs found on one half of a set hold on the other half?
+"""Do thresholds found on one half of a set hold on the other half?
 
 python -m benchmarks.thresholds OLD_CUTOFF FILE.npz ...
 """
@@ -31,7 +31,7 @@ def measure(dataset, old):
 
 def main(old, *paths):
     changes = ["Change in hits, new documents", "New queries too"]
-    header = ["Set", "The 1% cut-off admits", f"{old} becomes", *changes, "Overlap"]
+    header = ["Set", "The 1% threshold admits", f"{old} becomes", *changes, "Overlap"]
     table(header, ((data.name, *measure(data, float(old))) for data in map(load, paths)))
 
 
