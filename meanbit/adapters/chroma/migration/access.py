@@ -39,7 +39,7 @@ class Access:
             )
             self.address = f"{SCHEME}{folder}{SERVABLE * servable}" if folder else ""
         self.folder, self.servable = folder, servable
-        self.obstacle = folder and folders.obstacle(folder)
+        self.obstacle = None if folder is None else folders.obstacle(folder)
         self.is_ours_alone = bool(client is None and folder and folders.is_unused(folder))
         self._refusal = self.obstacle or (None if write else "this store was opened only to read")
 

@@ -4,7 +4,7 @@ The constants are bytes a record, from `benchmarks.chroma`. Documents and the us
 the same in every layout and are left out.
 """
 
-from meanbit.adapters.chroma.stored.vector_folders import SERVABLE
+from meanbit.adapters.chroma.stored.vector_folders import COPIES, SERVABLE
 from meanbit.adapters.contract import Capabilities, Description, Layout, Option
 from meanbit.adapters.contract.layout import RUNTIME
 
@@ -49,7 +49,7 @@ def floats(label: str, count: int, dim: int, layout: Layout | None = None) -> Op
 
 def compact(label: str, count: int, dim: int, layout: Layout | None, *, in_folder: bool) -> Option:
     size = (layout and layout.code_bytes) or -(-dim // 8)
-    growth = 1 if in_folder else _METADATA_GROWTH
+    size, growth = (COPIES * size, 1) if in_folder else (size, _METADATA_GROWTH)
     ram = {"codes": size, "side data": _NAME_RAM, "graph": _PLACEHOLDER_RAM}
     disk = {"originals": 4 * dim * growth, "codes": size * growth, "graph": _PLACEHOLDER_DISK}
     return Option(

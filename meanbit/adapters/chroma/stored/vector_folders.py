@@ -15,6 +15,8 @@ from meanbit.core.errors import SpaceError
 ROOT = "meanbit-vectors"
 SERVABLE = "?servable"
 """Ends the address of a folder whose new collections are to keep their vectors in the records."""
+COPIES = 2
+"""Of each code. The second takes a tenth of the RAM of Chroma's own entry for the record."""
 
 
 class VectorsElsewhere(SpaceError):

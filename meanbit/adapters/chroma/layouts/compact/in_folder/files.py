@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from meanbit.adapters.chroma.layouts.compact.in_folder.log import KIND, Intent, Log, Outcome
 from meanbit.adapters.chroma.layouts.compact.names import NameTable
+from meanbit.adapters.chroma.stored.vector_folders import COPIES
 from meanbit.core import storage
 from meanbit.core.checks import Codes, Floats, Ids, chunks
 from meanbit.core.index import Index
@@ -58,7 +59,7 @@ class VectorFiles:
     def create(path: Path, plan: Space | PendingSpace) -> None:
         path.mkdir(parents=True)
         _log_path(path, 0).touch()
-        index = Index(plan if isinstance(plan, Space) else _interim_space(plan))
+        index = Index(plan if isinstance(plan, Space) else _interim_space(plan), copies=COPIES)
         index.save(path, msgspec.msgpack.encode(_Checkpoint(0, 0, [])))
         for folder in path.parents[0], path.parents[1]:
             storage.sync_folder(folder)
@@ -110,7 +111,7 @@ class VectorFiles:
 
     def recode(self, space: Space) -> None:
         """For a stream that has frozen. The log is of no use until the next checkpoint."""
-        old, keys, self.index = self.index, self.index.ids, Index(space)
+        old, keys, self.index = self.index, self.index.ids, Index(space, copies=COPIES)
         for part in chunks(len(keys), space.dim):
             self.index.add(old.reconstruct(keys[part]), keys[part])
 
