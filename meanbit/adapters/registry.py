@@ -57,6 +57,12 @@ def open_store(store: Any, *, write: bool = False) -> Store:
     return opened
 
 
+def for_several_steps(store: Any) -> Any:
+    """`store`, or if it is a file, its Store: that holds nothing open, and parses text once."""
+    is_file = isinstance(store, str | os.PathLike) and not has_scheme(os.fsdecode(store))
+    return open_store(store) if is_file else store
+
+
 def open_target(address: str, *, write: bool) -> tuple[Store, str]:
     """The store that a move goes to, and the target's name there if the address gives one."""
     backend = _by_scheme(address)

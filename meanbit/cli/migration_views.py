@@ -90,7 +90,7 @@ def _(plan: Plan) -> Iterator[Part]:
 
 @view.register
 def _(report: Upgrade) -> Iterator[Part]:
-    took = f" in {_duration(report.seconds)}" if report.seconds else ""
+    took = f" in {_duration(report.seconds)}" if report.target and report.after else ""
     yield Text(f"{_route(report.source, report.target)}: {report.outcome}{took}", "title")
     if report.advice:
         yield Text(report.advice, "advice")

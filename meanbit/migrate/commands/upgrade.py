@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from meanbit.adapters.contract import Collection, Layout, Store
-from meanbit.adapters.registry import open_store
+from meanbit.adapters.registry import for_several_steps, open_store
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, Scores
 from meanbit.core.errors import InputError
@@ -60,13 +60,15 @@ def upgrade(
 
     It changes nothing if the plan advises against migrating, unless `anyway`. Asking for centred
     `scores`, or for a move to another backend, is reason enough. Other options are `migrate`'s.
+    With `all`, a collection that is refused is reported and the rest go on. A failed check raises
+    `Refused`, and nothing is switched.
     """
     layout = Layout(scores, codec, code_bytes, rescore, index, whiten or None, copies)
     shared = {"vector": vector, "queries": as_queries(queries, model, embed), "progress": progress}
     shared["allow_pickle"] = allow_pickle
     copying = {"in_place": in_place, "space": space, "threshold": threshold}
     job = _Job(
-        store,
+        for_several_steps(store),
         to,
         layout,
         recall,
@@ -111,69 +113,71 @@ class _Job(NamedTuple):
             return Upgrade(name or "", ok=False, outcome="refused", advice=str(error))
 
     def run(self, name: str | None) -> Upgrade:
-        started, store, shared = time.monotonic(), self.store, self.shared
+        started = time.monotonic()
         with self._session(name, self.to) as session:
-            state, is_move = session.saved, session.is_move
-            state = None if state is None or state.phase == Phase.ROLLED_BACK else state
-            to = (
-                self.to
-                if state is None
-                else None
-                if state.in_place
-                else session.given_to or state.to
-            )
-        if state and state.phase in UNDOING:
-            raise InputError("a rollback of this collection is under way. Finish that first")
-        layout, made = self.layout, None
-        if state is None:
-            made = plan(store, name, to=to, recall=self.recall, wanted=layout, **shared)
-            if not (made.should_migrate or self.anyway or is_move) or made.layout is None:
-                left = Upgrade(made.source, True, "left alone", made.advice, steps=made.instead)
-                return replace(left, before=made.before, after=made.after)
-            layout, to = made.layout, None if self.copying["in_place"] else to or made.target
-        elif state.phase == Phase.CUT_OVER and layout.scores == state.layout.scores:
-            return self._finished(name, to, Upgrade(state.name, True, "upgraded already", ""))
-        before = self._figures(name, to, state) if state is None or not state.in_place else None
-        found = Upgrade(made.source if made else state.name if state else "", True, "", "")
-        if state is None or state.phase != Phase.CUTTING_OVER:
-            flags = vars(layout) | {"whiten": bool(layout.whiten), "recall": self.recall}
-            options: dict[str, Any] = (
-                flags | self.copying | {"to": to, "in_place": to is None} | self.pacing
-            )
-            copied = migrate(store, name, **options, **shared)
-            found = replace(found, thresholds=copied.thresholds, notices=copied.notices)
-        with self._session(name, to) as session:
-            switches = session.in_place or not session.source_store.has_other_users
-            switches = switches or session.state.phase == Phase.CUTTING_OVER
-        if switches:
-            # It verifies every record before it switches.
-            switched = cutover(store, name, to=to, **shared, **self.pacing)
-            notices = [*found.notices, *switched.notices]
-            found, measured = replace(found, ok=switched.ok, notices=notices), switched.recall
+            state, is_move, given_to = session.saved, session.is_move, session.given_to
+        if state is None or state.phase == Phase.ROLLED_BACK:
+            found = self._start(name, is_move)
         else:
-            checked = verify(store, name, to=to, **shared, **self.pacing)
+            found = self._resume(name, None if state.in_place else given_to or state.to, state)
+        return replace(found, seconds=time.monotonic() - started)
+
+    def _start(self, name: str | None, is_move: bool) -> Upgrade:
+        made = plan(
+            self.store, name, to=self.to, recall=self.recall, wanted=self.layout, **self.shared
+        )
+        if not (made.should_migrate or self.anyway or is_move) or made.layout is None:
+            left = Upgrade(made.source, True, "left alone", made.advice, steps=made.instead)
+            return replace(left, before=made.before, after=made.after)
+        to = None if self.copying["in_place"] else self.to or made.target
+        before = replace(self._figures(name, to, None), recall=made.before.recall)
+        found = Upgrade(made.source, True, "", "", before=before)
+        return self._switch(name, to, self._copy(name, to, made.layout, found))
+
+    def _resume(self, name: str | None, to: StrPath | None, state: State) -> Upgrade:
+        if state.phase in UNDOING:
+            raise InputError("a rollback of this collection is under way. Finish that first")
+        if state.phase == Phase.CUT_OVER and self.layout.scores == state.layout.scores:
+            return self._with_steps(name, to, Upgrade(state.name, True, "upgraded already", ""))
+        before = None if state.in_place else self._figures(name, to, state)
+        found = Upgrade(state.name, True, "", "", before=before)
+        if state.phase != Phase.CUTTING_OVER:
+            found = self._copy(name, to, self.layout, found)
+        return self._switch(name, to, found)
+
+    def _copy(
+        self, name: str | None, to: StrPath | None, layout: Layout, found: Upgrade
+    ) -> Upgrade:
+        options = vars(layout) | self.copying | self.pacing | self.shared
+        options |= {"whiten": bool(layout.whiten), "to": to, "in_place": to is None}
+        copied = migrate(self.store, name, recall=self.recall, **options)
+        return replace(found, thresholds=copied.thresholds, notices=copied.notices)
+
+    def _switch(self, name: str | None, to: StrPath | None, found: Upgrade) -> Upgrade:
+        """Or only verify, if writers would have to pause."""
+        options = self.shared | self.pacing
+        with self._session(name, to) as session:
+            is_safe = session.in_place or not session.source_store.has_other_users
+            is_begun = session.state.phase == Phase.CUTTING_OVER
+        if is_safe or is_begun:
+            switched = cutover(self.store, name, to=to, **options)  # It verifies first.
+            notices, recall = [*found.notices, *switched.notices], switched.recall
+            found = replace(found, ok=switched.ok, outcome="upgraded", notices=notices)
+        else:
+            checked = verify(self.store, name, to=to, **options)
             # Writes that came after the copy are the cut-over's to catch up with.
             if faults := [d for d in checked.differences if d.kind in ("recall", "setting")]:
                 raise Refused(f"not switched: {faults[0].detail}", faults)
-            measured = checked.recall
+            found, recall = replace(found, outcome="ready to switch"), checked.recall
         after = self._figures(name, to, None, of_target=True)
-        after = replace(after, recall=measured.value if measured else None)
-        if made:
-            before = before and replace(before, recall=made.before.recall)
-        found = replace(
-            found,
-            outcome="upgraded" if switches else "ready to switch",
-            before=before,
-            after=after,
-            seconds=time.monotonic() - started,
-        )
-        return self._finished(name, to, found)
+        after = replace(after, recall=recall.value if recall else None)
+        return self._with_steps(name, to, replace(found, after=after))
 
     def _session(self, name: str | None, to: StrPath | None, *, write: bool = False) -> Any:
         given = {key: self.shared[key] for key in ("queries", "allow_pickle")}
         return open_session(self.store, name, self.shared["vector"], to, write=write, **given)
 
-    def _finished(self, name: str | None, to: StrPath | None, found: Upgrade) -> Upgrade:
+    def _with_steps(self, name: str | None, to: StrPath | None, found: Upgrade) -> Upgrade:
         with self._session(name, to) as session:
             state, commands = session.state, session.commands
             steps: list[str] = []

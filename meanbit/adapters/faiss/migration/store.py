@@ -78,6 +78,8 @@ def open_target(address: str, *, write: bool) -> tuple[Store, str]:
 
 
 def store_of(client: Any) -> Store:
+    if isinstance(client, FileStore):
+        return client
     held: Collection
     if isinstance(client, UpgradedIndex):
         held = UpgradedCollection(IN_MEMORY, client, None)
@@ -134,7 +136,9 @@ class FileStore(Store):
                 return UpgradedCollection(str(path), read_index(path), path)
             if not plain_collection.is_array_file(path):
                 return plain_collection.of_file(path, vector)
-            if (key := (path, vector, before)) not in self._parsed:
+            if (
+                key := (path, vector, *map(file_version, shards_in(path) or [path]))
+            ) not in self._parsed:
                 self._parsed = {key: plain_collection.of_file(path, vector)}
             return self._parsed[key]
         except InputError as error:
