@@ -1,12 +1,14 @@
 """`upgrade` and `finish`, on each kind of store."""
 
 import shlex
+from contextlib import closing
 from pathlib import Path
 
 import faiss
 import numpy as np
 import pytest
 import qdrant_edge as qe
+from qdrant_client import QdrantClient, models
 
 import meanbit
 from integration.chroma.support import embedded, names
@@ -83,6 +85,36 @@ def test_an_interrupted_upgrade_goes_on(flat, tmp_path, monkeypatch, stage):
     index = read_index(tmp_path / "docs.upgraded")
     assert (index.ntotal, index.engine.copies) == (1200, 2)
     assert not (tmp_path / "docs-v2.upgraded").exists()
+
+
+def test_a_shard_file_that_changes_between_the_steps_is_read_again(vectors, tmp_path):
+    (folder := tmp_path / "docs").mkdir()
+    for number, part in enumerate(np.split(vectors, 2)):
+        np.save(folder / f"part-{number}.npy", part)
+
+    def rewrite(progress):
+        if progress.stage == "tuning":
+            np.save(folder / "part-1.npy", -vectors[600:])
+
+    found = upgrade(folder, anyway=True, recall=0.5, progress=rewrite)
+    np.testing.assert_array_equal(read_index(found.target).reconstruct(700), -vectors[700])
+
+
+def test_a_collection_goes_to_another_qdrant_and_back(cli, vectors):
+    with closing(QdrantClient(path="old")) as client:
+        client.create_collection("docs", models.VectorParams(size=64, distance="Dot"))
+        client.upload_collection("docs", vectors, [{"n": n} for n in range(1200)], range(1200))
+    where = "qdrant:old", "-c", "docs", "--to", "qdrant:new"
+    cli("migrate", *where, "--scores", "original")
+    cli("cutover", *where)
+    with closing(qdrant.wrap(QdrantClient(path="new"))) as client:
+        (hit,) = client.query_points("docs", vectors[5], limit=1).points
+        assert hit.payload == {"n": int((vectors @ vectors[5]).argmax())} and client.space("docs")
+        client.upsert("docs", [models.PointStruct(id=5000, vector=vectors[0].tolist())])
+    cli("rollback", *where)
+    with closing(QdrantClient(path="old")) as client:
+        (late,) = client.retrieve("docs", [5000], with_vectors=True)
+        assert np.allclose(late.vector, vectors[0]) and client.count("docs").count == 1201
 
 
 def test_every_chroma_collection_is_upgraded_and_nothing_is_left_behind(cli, vectors):

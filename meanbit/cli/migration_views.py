@@ -115,9 +115,8 @@ def _(report: Upgrades) -> Iterator[Part]:
 
 @view.register
 def _(report: Finish) -> Iterator[Part]:
-    outcome = (
-        "nothing to remove" if not report.removes else "removed" if report.done else "would remove"
-    )
+    outcome = "finished, and these were removed" if report.done else "finishing would remove these"
+    outcome = outcome if report.removes else "nothing to remove"
     yield Text(f"{report.source}: {outcome}", "title")
     yield from (Text(f"- {each}") for each in report.removes)
     yield from warnings(report.gives_up)

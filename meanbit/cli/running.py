@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +22,7 @@ def run(
     function: Callable[..., Any], *, as_json: bool, report: Path | None = None, **options: Any
 ) -> NoReturn:
     """Call `function`, print its result, and exit."""
+    warnings.formatwarning = _warning_line
     try:
         if report is not None:
             from meanbit.cli.page import check_destination
@@ -60,6 +62,11 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return with_flags(redact(os.fspath(value))) if isinstance(value, str | os.PathLike) else value
+
+
+def _warning_line(message: object, *_: Any, **__: Any) -> str:
+    """Without Python's file and source line."""
+    return printable(f"meanbit: {message}\n")
 
 
 def _print(result: Any, as_json: bool, report: Path | None) -> None:

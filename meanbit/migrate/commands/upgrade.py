@@ -188,7 +188,9 @@ class _Job(NamedTuple):
                 steps.append(Step.of("To undo it", commands("rollback")))
             steps.append(Step.of("Once you are content, clear up", commands("finish")))
             line = session.target_store.line_to_change(state.move)
-            return replace(found, target=session.shown_target, line=line, steps=steps)
+            notices = [each for each in found.notices if not (line and each.endswith(line))]
+            target = session.shown_target
+            return replace(found, target=target, line=line, steps=steps, notices=notices)
 
     def _figures(
         self, name: str | None, to: StrPath | None, state: State | None, *, of_target: bool = False
@@ -198,6 +200,8 @@ class _Job(NamedTuple):
             store, measured = _side(session, state, of_target)
             queries = _timed_queries(measured, self.shared["queries"])
             if (program := store.application(measured)) is None:
+                if of_target:
+                    measured.flush(index=True)  # A server is slow while it rebuilds for a switch.
                 return Figures(None, median_ms(lambda q: measured.ask(q, K), queries), None, None)
         return Figures(*application.run(program, queries), application.disk_bytes(program), None)
 

@@ -31,7 +31,8 @@ from meanbit.adapters.qdrant.stored.companion import Companion
 from meanbit.adapters.qdrant.stored.points import by_name, stored_matrix
 from meanbit.adapters.qdrant.stored.record import Entry, Record
 from meanbit.adapters.qdrant.stored.state import AddedVector, Context
-from meanbit.adapters.qdrant.wrapper import guard, recovery
+from meanbit.adapters.qdrant.wrapper import guard, reads, recovery
+from meanbit.adapters.qdrant.wrapper.query_inputs import nearest
 from meanbit.core.checks import Floats
 from meanbit.core.errors import InputError, SpaceError
 from meanbit.core.space.space import Space
@@ -294,6 +295,11 @@ class QdrantCollection(Collection, InPlace):
 
     def search(self, queries: Floats, k: int, candidates: int | None = None) -> list[list[Id]]:
         return self.searches.run(queries, k, candidates)
+
+    def ask(self, query: Floats, k: int) -> None:
+        request = models.QueryRequest(using=self.vector, limit=k, with_payload=True)
+        asked = {"requests": [request.model_copy(update={"query": nearest(query.tolist())})]}
+        run_blocking(reads.query_batch_points(self._context, self.identity, asked))
 
     def look_up(self, ids: Sequence[Id]) -> None:
         self.client.retrieve(self.identity, list(ids))
