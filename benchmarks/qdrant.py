@@ -31,10 +31,11 @@ from meanbit.adapters.qdrant.stored.schema import quantization_config
 from meanbit.core.analysis.forecast import split_queries
 from meanbit.core.arrays.exact import recall, top_k
 from meanbit.core.recall.effort import least_effort, meets, steps
-from meanbit.migrate import cutover, migrate
+from meanbit.migrate import cutover, migrate, tune
 
 NATIVE, OURS = ("binary", "turbo"), "ours"
 TARGET, K, PASSES = 0.95, 10, 3
+MOST_MIGRATED = 200_000
 
 
 def effort(candidates, width):
@@ -51,14 +52,14 @@ class Shards:
     def exists(self, name):
         return (self.folder / name).exists()
 
-    def create(self, name, dim, kind=None, space=None):
+    def create(self, name, dim, kind=None, **upgraded):
         codes = to_edge(kind and quantization_config(kind))
         params = qe.EdgeVectorParams(
             dim, qe.Distance.Cosine, on_disk=bool(kind), quantization_config=codes
         )
         (self.folder / name).mkdir(parents=True)
         path, config = str(self.folder / name), qe.EdgeConfig(params, optimizers=self.optimizers)
-        made = qdrant.create_shard(path, config, space=space) if space else None
+        made = qdrant.create_shard(path, config, **upgraded) if upgraded else None
         self.open[name] = made or qe.EdgeShard.create(path, config)
 
     def write(self, name, vectors, first):
@@ -104,12 +105,12 @@ class Server:
         self.wrapped, self.grpc = qdrant.wrap(self.raw), grpc
         self.exists = self.raw.collection_exists
 
-    def create(self, name, dim, kind=None, space=None):
+    def create(self, name, dim, kind=None, **upgraded):
         codes = kind and quantization_config(kind)
         params = models.VectorParams(
             size=dim, distance="Cosine", on_disk=bool(kind), quantization_config=codes
         )
-        self.wrapped.create_collection(name, params, space=space)
+        self.wrapped.create_collection(name, params, **upgraded)
 
     def write(self, name, vectors, first):
         rows = enumerate(vectors.tolist(), first)
@@ -173,21 +174,43 @@ def recalls(search, queries, truth):
 
 
 def fill(engine, name, rows):
-    engine.create(name, rows.shape[1], name if name in NATIVE else None)
     for start in range(0, len(rows), 500):
         engine.write(name, rows[start : start + 500], start)
 
 
 def build(engine, data):
-    """Ours is a plain collection that is migrated in place, with every default, and finished."""
     for name in (*NATIVE, OURS):
-        if not engine.exists(name):
+        if engine.exists(name):
+            continue
+        if name in NATIVE:
+            engine.create(name, data.corpus.shape[1], name)
             fill(engine, name, data.corpus)
-            if name == OURS:
-                migrate(*engine.store(), scores="original", in_place=True, queries=data.known)
-                cutover(*engine.store())
-                qdrant.drop_original_graph(*engine.store())
-            engine.settle(name)
+        elif len(data.corpus) <= MOST_MIGRATED:
+            migrated(engine, data)
+        else:
+            written_upgraded(engine, data)
+        engine.settle(name)
+
+
+def migrated(engine, data):
+    """A plain collection that is migrated in place, with every default, and finished."""
+    engine.create(OURS, data.corpus.shape[1])
+    fill(engine, OURS, data.corpus)
+    migrate(*engine.store(), scores="original", in_place=True, queries=data.known)
+    cutover(*engine.store())
+    qdrant.drop_original_graph(*engine.store())
+
+
+def written_upgraded(engine, data):
+    """A finished collection, without the hours that two cores spend on a graph of the floats."""
+    guiding = split_queries(data.known)[0]
+    space = meanbit.fit(data.sample, scores="original", codec="rotated", queries=guiding)
+    kind = qdrant.best_quantization(space, data.corpus[::50], data.known)
+    engine.create(OURS, space.dim, space=space, quantization=kind)
+    qdrant.drop_original_graph(*engine.store())
+    fill(engine, OURS, data.corpus)
+    engine.settle(OURS)
+    tune(*engine.store(), queries=data.known)
 
 
 def tuned(engine, name, data):
@@ -266,8 +289,8 @@ def report_writes(engine, data):
     """Batches of 250 in turns, too few in all for either collection to start on its graph."""
     space = meanbit.fit(data.sample, scores="original", codec="rotated", queries=data.known)
     spent = {"plain": 0, OURS: 0}
-    for name in spent:
-        engine.create(name, space.dim, space=space if name == OURS else None)
+    engine.create("plain", space.dim)
+    engine.create(OURS, space.dim, space=space)
     for start in range(0, 6000, 250):
         for name in spent:
             began = time.perf_counter()
@@ -287,6 +310,7 @@ def report_growth(engine, data):
         def mark(step, marks=marks):
             marks.setdefault(step.stage, time.perf_counter())
 
+        engine.create(name, data.corpus.shape[1])
         fill(engine, name, data.corpus[:count])
         engine.settle(name)
         began, given = time.perf_counter(), {"queries": data.known, "progress": mark}
