@@ -38,6 +38,8 @@ def test_each_variant_that_this_cpu_runs_agrees_with_numpy(variant):
     present = llvm.get_host_cpu_features().flatten().split(",")
     if variant != "plain" and VARIANTS[variant][0] not in present:
         pytest.skip(f"this CPU has no {variant}")
+    if variant == choose_variant("x86_64", ",".join(present)):
+        pytest.skip("every other test runs this variant")
     cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": CPUS[variant]}
     printed = subprocess.check_output(
         [sys.executable, "-c", PROGRAM], env=os.environ | cpu, text=True

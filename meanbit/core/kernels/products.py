@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from meanbit.core.kernels._internals import cpu_features
 from meanbit.core.kernels.compiler import kernel, step
 from meanbit.core.kernels.simd import (
     above,
@@ -25,7 +26,9 @@ from meanbit.core.kernels.simd import (
 
 TILE = 64  # Matrix rows that are multiplied together.
 GROUP = 4  # Input rows that share one pass over the matrix.
-_TILE_PAIRS = 2 * TILE
+# The part of a tile whose sums for a whole group fit in the CPU's registers.
+_LANES = TILE if "+avx512bw" in cpu_features() else 16
+_TILE_PAIRS, _LANE_PAIRS = 2 * TILE, 2 * _LANES
 
 
 @step
@@ -39,13 +42,28 @@ def dot(left: Any, left_at: Any, right: Any, right_at: Any, count: Any) -> Any:
 
 
 @step
-def _tile_row(tiles: Any, at: Any) -> Any:
-    return convert(load(tiles, at, _TILE_PAIRS), np.int16)
+def _times(sums: Any, weights: Any, pair: Any) -> Any:
+    return sums + pair_products(weights, reinterpret(splat(pair, np.int32, _LANES), np.int16))
 
 
 @step
-def _times(sums: Any, weights: Any, pair: Any) -> Any:
-    return sums + pair_products(weights, reinterpret(splat(pair, np.int32, TILE), np.int16))
+def _one_row(tiles: Any, at: Any, paired: Any) -> Any:
+    sums = splat(0, np.int32, TILE)
+    for pair in range(paired.shape[1]):
+        weights = convert(load(tiles, at + pair * _TILE_PAIRS, _TILE_PAIRS), np.int16)
+        both = reinterpret(splat(paired[0, pair], np.int32, TILE), np.int16)
+        sums = sums + pair_products(weights, both)
+    return sums
+
+
+@step
+def _four_rows(tiles: Any, at: Any, paired: Any) -> Any:
+    a = b = c = d = splat(0, np.int32, _LANES)
+    for pair in range(paired.shape[1]):
+        weights = convert(load(tiles, at + pair * _TILE_PAIRS, _LANE_PAIRS), np.int16)
+        a, b = _times(a, weights, paired[0, pair]), _times(b, weights, paired[1, pair])
+        c, d = _times(c, weights, paired[2, pair]), _times(d, weights, paired[3, pair])
+    return a, b, c, d
 
 
 @kernel
@@ -66,22 +84,17 @@ def multiply(rows: Any, tiles: Any, scales: Any, out: Any) -> None:
             gain = np.float32(1) / max(sizes[member], np.float32(1e-25))
             for column in range(dim):
                 rounded[member, column] = np.int32(np.rint(rows[row + member, column] * gain))
-        for tile in range(len(tiles)):
-            at, to = tile * pairs * 2 * TILE, row * width + tile * TILE
-            scale = load(scales, tile * TILE, TILE)
-            a = b = c = d = splat(0, np.int32, TILE)
+        for first in range(0, width, TILE if group == 1 else _LANES):
+            at, to = (first & -TILE) * 2 * pairs + 2 * (first & TILE - 1), row * width + first
             if group == 1:
-                for pair in range(pairs):
-                    a = _times(a, _tile_row(tiles, at + pair * 2 * TILE), paired[0, pair])
-            else:
-                for pair in range(pairs):
-                    weights = _tile_row(tiles, at + pair * 2 * TILE)
-                    a, b = _times(a, weights, paired[0, pair]), _times(b, weights, paired[1, pair])
-                    c, d = _times(c, weights, paired[2, pair]), _times(d, weights, paired[3, pair])
-                store(out, to + width, convert(b, np.float32) * scale * sizes[1])
-                store(out, to + 2 * width, convert(c, np.float32) * scale * sizes[2])
-                store(out, to + 3 * width, convert(d, np.float32) * scale * sizes[3])
+                sums = convert(_one_row(tiles, at, paired), np.float32)
+                store(out, to, sums * load(scales, first, TILE) * sizes[0])
+                continue
+            (a, b, c, d), scale = _four_rows(tiles, at, paired), load(scales, first, _LANES)
             store(out, to, convert(a, np.float32) * scale * sizes[0])
+            store(out, to + width, convert(b, np.float32) * scale * sizes[1])
+            store(out, to + 2 * width, convert(c, np.float32) * scale * sizes[2])
+            store(out, to + 3 * width, convert(d, np.float32) * scale * sizes[3])
         row += group
 
 
