@@ -128,6 +128,11 @@ def calls(docs, store, data):
         numbers = [next(extra) for _ in range(count)]
         store.add_texts(*records(numbers)[::-1], ids=[f"new {n}" for n in numbers])
 
+    def add_rows(count):
+        numbers = [next(extra) for _ in range(count)]
+        vectors = np.array(store.embeddings.embed_documents(numbers), np.float32)
+        docs.add([f"new {n}" for n in numbers], vectors, *records(numbers))
+
     def new_half(n):
         return {"$and": [{"half": 1}, {"tenant": {"$ne": 1 + 2 * n}}]}
 
@@ -147,6 +152,7 @@ def calls(docs, store, data):
         "LangChain: one query": (300, lambda _: store.similarity_search("", 10)),
         "LangChain: 0.1%, repeated": (5, lambda _: store.similarity_search("", 10, same)),
         "LangChain: add one": (40, lambda _: add_texts(1)),
+        "add 2,000": (3, lambda _: add_rows(2000)),
         "LangChain: add 2,000": (3, lambda _: add_texts(2000)),
     }
 
@@ -183,7 +189,7 @@ def measure(folder, data, rates, options, stack):
         about.append([f"{quality:.3f}", f"{rates[layout]:,.0f}", f"{disk / len(data.corpus):,.0f}"])
         about[-1] += [f"{opening:.2f}", f"{ram / 1e6:,.0f}"]
         kind = langchain_chroma.Chroma if layout == "plain" else Chroma
-        near = data.corpus[:6000]
+        near = data.corpus[:12_000]
         jitter = np.random.default_rng(0).normal(0, 0.3 * near[0].std(), near.shape)
         model = Given(np.vstack([np.resize(asked, (345, near.shape[1])), near + jitter]))
         each_calls.append(calls(docs, kind("docs", model, client=plain), data))

@@ -100,10 +100,11 @@ def test_a_shard_file_that_changes_between_the_steps_is_read_again(vectors, tmp_
     np.testing.assert_array_equal(read_index(found.target).reconstruct(700), -vectors[700])
 
 
-def test_a_collection_goes_to_another_qdrant_and_back(cli, vectors):
+def test_a_collection_goes_to_another_qdrant_and_back(cli, cone):
+    vectors = cone(60, 64)
     with closing(QdrantClient(path="old")) as client:
         client.create_collection("docs", models.VectorParams(size=64, distance="Dot"))
-        client.upload_collection("docs", vectors, [{"n": n} for n in range(1200)], range(1200))
+        client.upload_collection("docs", vectors, [{"n": n} for n in range(60)], range(60))
     where = "qdrant:old", "-c", "docs", "--to", "qdrant:new"
     cli("migrate", *where, "--scores", "original")
     cli("cutover", *where)
@@ -114,7 +115,7 @@ def test_a_collection_goes_to_another_qdrant_and_back(cli, vectors):
     cli("rollback", *where)
     with closing(QdrantClient(path="old")) as client:
         (late,) = client.retrieve("docs", [5000], with_vectors=True)
-        assert np.allclose(late.vector, vectors[0]) and client.count("docs").count == 1201
+        assert np.allclose(late.vector, vectors[0]) and client.count("docs").count == 61
 
 
 def test_every_chroma_collection_is_upgraded_and_nothing_is_left_behind(cli, vectors):

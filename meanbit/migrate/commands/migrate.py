@@ -341,7 +341,7 @@ def _finish(session: Session, target: Collection, request: Request) -> None:
         if isinstance(tuning, TunesItself):
             tuning.tune(split_queries(queries)[1], state.recall, K)
         elif isinstance(tuning, TunedByCandidates) and state.layout.codec != "none":
-            if target.count() >= FEWEST_TO_TUNE:
+            if target.count() >= FEWEST_TO_TUNE and not target.is_exact:
                 measured = RecallMeter(target, target, queries, K, pace).read_all()
                 store_least_candidates(tuning, measured, state.recall)
             elif (tuning.candidates(K) or 0) < (needed := state.candidates or 0):
