@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from meanbit.core.arrays.exact import lengths
 from meanbit.core.arrays.matrix import ByteMatrix, kmeans, tour
-from meanbit.core.arrays.parallel import in_parallel, stop_if_exiting
+from meanbit.core.arrays.parallel import in_parallel
 from meanbit.core.arrays.sampling import sample_rows
 from meanbit.core.checks import Floats, Ids, for_kernel, slices
 from meanbit.core.kernels.placing import choose, nearest_few
@@ -16,7 +16,7 @@ from meanbit.core.kernels.products import add_rows
 PointsOf = Callable[[Ids], Floats]  # From slots.
 Parts = NDArray[np.uint16]
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _ROWS_A_TASK = 128, 512
 _CHOICES, _ROUNDS = 32, 4
 
 
@@ -24,13 +24,14 @@ def learnt(cells: Iterable[Ids], size: float, points_of: PointsOf) -> ByteMatrix
     """A centre for about every `size` of each cell's slots. Like ones are adjacent."""
     filled = [slots for slots in cells if len(slots)]
 
-    def within(slots: Ids) -> Floats:
+    def within(cell: slice) -> Floats:
+        slots = filled[cell.start]
         wanted = max(1, round(len(slots) / size))
         some = slots[sample_rows(len(slots), max(256, 64 * wanted))]
         found, members = kmeans(points_of(np.sort(some)), wanted, rounds=4)
         return found[members > 0][tour(found[members > 0])]
 
-    return ByteMatrix.of(np.concatenate([within(slots) for slots in filled]))
+    return ByteMatrix.of(np.concatenate(in_parallel(within, len(filled), 1)))
 
 
 def placed(centres: ByteMatrix, copies: int, slots: Ids, points_of: PointsOf) -> Parts:
@@ -75,11 +76,16 @@ def _chosen(
     """Each row's partitions, and each partition's sums of its rows and of their squared lengths."""
     parts, floats = np.empty((len(slots), copies), np.uint16), centres.rows()
     sums, squares = np.zeros_like(floats), np.zeros_like(floats[:, :1])
-    for rows in slices(len(slots), 8 * _ROWS_AT_ONCE):
-        stop_if_exiting()
-        points = for_kernel(points_of(slots[rows]), np.float32)
-        choose(points, choices[rows], floats, centres.half_squares, parts[rows])
-        for column in parts[rows].T.astype(np.int64, order="C"):
-            add_rows(points, column, sums)
-            add_rows(lengths(points) ** 2, column, squares)
+
+    def place(rows: slice) -> tuple[Floats, Parts]:
+        points = for_kernel(points_of(slots[slab][rows]), np.float32)
+        choose(points, choices[slab][rows], floats, centres.half_squares, parts[slab][rows])
+        return points, parts[slab][rows]
+
+    for slab in slices(len(slots), 16 * _ROWS_A_TASK):
+        # Summed in order, so that the centres do not depend on the number of threads.
+        for points, chosen in in_parallel(place, slab.stop - slab.start, _ROWS_A_TASK):
+            for column in chosen.T.astype(np.int64, order="C"):
+                add_rows(points, column, sums)
+                add_rows(lengths(points) ** 2, column, squares)
     return parts, sums, squares
