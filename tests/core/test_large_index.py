@@ -79,6 +79,16 @@ def test_a_filter_is_right_for_queries_inside_and_outside_it(copies, monkeypatch
             assert set(found.ravel()) <= set(allow) and recall(truth, found) >= 0.94
 
 
+@pytest.mark.parametrize("metric", ["dot", "euclid"])
+def test_huge_rows_and_copies_do_not_spoil_the_centres(metric):
+    rows, queries = clustered(10_000), clustered(100, seed=2)
+    rows[2000:4000], rows[5000:5020] = rows[2000], -1e12 * np.abs(rows[5000:5020])
+    index = tuned(rows, 2, metric=metric)
+    bars = np.sort(index.space.score(queries, rows))[:, -10:-9]
+    assert (index.search(queries)[0] >= bars - 1e-4 * np.abs(bars)).mean() >= 0.93
+    assert index.tuning.probed_share < 0.5
+
+
 def test_centres_that_stand_for_their_rows_find_more_in_as_many_partitions(cone, monkeypatch):
     rows, queries = cone(20_000, 24), cone(300, 24, 1)
     space, found = meanbit.fit(rows[:1000], scores="original", code_bytes=16), []

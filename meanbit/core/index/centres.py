@@ -1,6 +1,7 @@
 """The centres of an index's partitions, and which of them each row belongs to."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,14 +78,14 @@ def _chosen(
     parts, floats = np.empty((len(slots), copies), np.uint16), centres.rows()
     sums, squares = np.zeros_like(floats), np.zeros_like(floats[:, :1])
 
-    def place(rows: slice) -> tuple[Floats, Parts]:
-        points = for_kernel(points_of(slots[slab][rows]), np.float32)
-        choose(points, choices[slab][rows], floats, centres.half_squares, parts[slab][rows])
-        return points, parts[slab][rows]
+    def place(slab: slice, rows: slice) -> tuple[Floats, Parts]:
+        points, chosen = for_kernel(points_of(slots[slab][rows]), np.float32), parts[slab][rows]
+        choose(points, choices[slab][rows], floats, centres.half_squares, chosen)
+        return points, chosen
 
     for slab in slices(len(slots), 16 * _ROWS_A_TASK):
         # Summed in order, so that the centres do not depend on the number of threads.
-        for points, chosen in in_parallel(place, slab.stop - slab.start, _ROWS_A_TASK):
+        for points, chosen in in_parallel(partial(place, slab), len(slots[slab]), _ROWS_A_TASK):
             for column in chosen.T.astype(np.int64, order="C"):
                 add_rows(points, column, sums)
                 add_rows(lengths(points) ** 2, column, squares)

@@ -93,9 +93,8 @@ class Partitions:
         else:
             slots = self.slots[new].astype(np.int64)
             new_parts = placed(self.centres, self.copies, slots, points_of).ravel()
-        return self._sorted(
-            np.append(old, np.repeat(new, self.copies)), np.append(parts, new_parts)
-        )
+        positions = np.append(old, np.repeat(new, self.copies))
+        return self._sorted(positions, np.append(parts, new_parts))
 
     def split(
         self, alive: NDArray[np.bool_], points_of: PointsOf, coder: Codec, copies: int

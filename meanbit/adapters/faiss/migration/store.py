@@ -136,9 +136,8 @@ class FileStore(Store):
                 return UpgradedCollection(str(path), read_index(path), path)
             if not plain_collection.is_array_file(path):
                 return plain_collection.of_file(path, vector)
-            if (
-                key := (path, vector, *map(file_version, shards_in(path) or [path]))
-            ) not in self._parsed:
+            key = path, vector, *map(file_version, shards_in(path) or [path])
+            if key not in self._parsed:
                 self._parsed = {key: plain_collection.of_file(path, vector)}
             return self._parsed[key]
         except InputError as error:
