@@ -213,6 +213,7 @@ def main():
     parser.add_argument("--dim", type=int)
     parser.add_argument("--layouts", nargs="+", default=["plain", "compact"], help=str([*SPACES]))
     parser.add_argument("--http", action="store_true", help="needs servable in place of compact")
+    parser.add_argument("--tune", action="store_true", help="tune compact on the known queries")
     parser.add_argument("--keep", type=Path, help="keep the stores here, and reuse them")
     parser.add_argument("--only-write", type=float, metavar="SECONDS", help="with --keep")
     options = parser.parse_args()
@@ -221,6 +222,8 @@ def main():
         folder.mkdir(exist_ok=True)
         data = dataset(folder, options)
         rates = build(folder, data, options.layouts, options.only_write or np.inf)
+        if options.tune:
+            tune(f"chroma:{folder}/compact", "docs", queries=data.known)
         if not options.only_write:
             measure(folder, data, rates, options, stack)
 

@@ -17,6 +17,7 @@ from meanbit.adapters.chroma import wrap
 from meanbit.adapters.chroma.layouts.compact.in_folder import files, keeper
 from meanbit.adapters.registry import open_store
 from meanbit.cli import main
+from meanbit.core.index.upkeep import Upkeep
 
 ROOT = "meanbit-vectors"
 
@@ -120,6 +121,19 @@ def test_a_large_collection_tunes_itself_and_keeps_that(tmp_path, spaces, rows, 
         filled(client, spaces, rows)
     with open_store(f"chroma:{tmp_path}") as store:
         assert store.open("docs").tuning.candidates(10) < 100
+
+
+@pytest.mark.parametrize(("batch", "tuned_for"), [(100, 800), (20, 320)])
+def test_a_load_does_not_outrun_its_tuning(tmp_path, spaces, cone, monkeypatch, batch, tuned_for):
+    monkeypatch.setattr(keeper, "TUNED_FROM_VALUES", 100 * 32)
+    monkeypatch.setattr(keeper, "BULK_ROWS", 100)
+    monkeypatch.setattr("meanbit.core.index.index.LARGE_VALUES", 0)
+    monkeypatch.setattr(Upkeep, "begin", lambda _: None)  # The background never gets its turn.
+    with wrap(embedded(tmp_path)) as client:
+        docs = client.create_collection("docs", space=spaces["compact"])
+        for first in range(0, 900, batch):
+            docs.add(names(batch, first), cone(batch, 32, first))
+    assert meanbit.Index.load(tmp_path / ROOT / str(docs.id)).tuning.rows == tuned_for
 
 
 def test_deleting_a_collection_deletes_its_vectors(tmp_path, spaces, rows):

@@ -167,10 +167,14 @@ class BaseIndex(ABC, Generic[State]):
         )
         return offsets, scores, state.id_map.ids_of(slots)
 
-    def keep_in_tune(self, written: int) -> None:
-        """Raise or repeat the tuning, if the last `written` rows call for it."""
+    def keep_in_tune(self, written: int, *, at_once: bool = False) -> None:
+        """Raise or repeat the tuning, if the last `written` rows call for it.
+
+        `at_once` leaves nothing to the background, as if every row had just been written.
+        """
         with self._writing:
-            self._state = guarded(self._tidied(self._state, written), written)
+            tidy = self._tidied(self._state, len(self) if at_once else written)
+            self._state = guarded(tidy, written)
 
     def release(self) -> None:
         """Hand the mapped vectors' pages back to the system's cache, after a pass over them."""

@@ -39,6 +39,7 @@ from meanbit.core.space.space import Space
 
 TUNED_FROM_VALUES = 25_000_000
 """Rows times dimensions. Fewer are scanned whole sooner than Chroma reads the hits."""
+BULK_ROWS, _MOST_GROWTH = 1000, 3
 SPARE_BYTES = 2 << 20
 LOOK_SECONDS = 1.0
 _RECALL = 0.95
@@ -321,7 +322,9 @@ class Keeper:
                 if tuning is None and self.space and large:
                     index.tune(_RECALL)
                 else:
-                    index.keep_in_tune(written)
+                    # Chroma holds the GIL as it writes, so a load would starve the background.
+                    is_late = tuning is not None and len(index) > _MOST_GROWTH * tuning.rows
+                    index.keep_in_tune(written, at_once=written >= BULK_ROWS or is_late)
                 if index.tuning != tuning or files.backlog >= self._due:
                     self._sweep(files)
                     files.checkpoint()
