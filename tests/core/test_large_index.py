@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -198,6 +199,22 @@ def test_writes_made_during_upkeep_are_all_kept(held_upkeep, job):
     np.testing.assert_array_equal(index.reconstruct(ids), stored)
     np.testing.assert_array_equal(index.codes(ids), index.space.encode(stored))
     assert (index.search(stored[::20], 1)[0] > 0.9999).all()
+
+
+def test_a_search_does_not_wait_for_new_rows_to_be_sorted_in(held_upkeep):
+    (started, go), rows = held_upkeep, clustered(10_000)
+    index = tuned(rows[:9000], 2)
+    new, none = rows[9000:9900].astype(np.float32), np.empty(0, np.int64)
+    index.apply(none, new, index.space.encode(new), np.arange(9000, 9900))
+    index._state = replace(index._state, tuning=replace(index.tuning, raised=True))
+    assert index.search(rows[9500], 1)[1] == 9500 and started.wait(60)
+    index.remove([9500])
+    tuning = index.tuning
+    go.set()
+    index._upkeep.wait()
+    assert index._state.partitions.tail == 0 and index.tuning == tuning
+    kept, removed = index.search(rows[9499:9501], 1)[1].ravel()
+    assert kept == 9499 and removed != 9500
 
 
 def test_a_tuning_that_was_asked_for_wins_over_upkeep(held_upkeep):

@@ -279,11 +279,18 @@ class Index(BaseIndex[Snapshot]):
         return self.space.encode(rows, threads=self.threads)
 
     def _current(self) -> Snapshot:
-        """Rows are sorted in when a search needs it, so a bulk load pays for that only once."""
+        """Rows are sorted in when a search needs it, so a bulk load pays for that only once.
+
+        Finding the centres of many rows takes seconds, in which a short tail can be read whole.
+        """
         self._is_searched = True
         if self._state.unsettled and self._writing.acquire(blocking=False):
             try:
-                self._state = self._state.settled()
+                state = self._state
+                if state.partitions.centres and self._can_wait(state, state.partitions.tail):
+                    self._upkeep.begin()
+                else:
+                    self._state = state.settled()
             finally:
                 self._writing.release()
         return self._state
@@ -296,11 +303,15 @@ class Index(BaseIndex[Snapshot]):
         self._upkeep.abandon()
         super()._replace(state)
 
+    def _can_wait(self, state: Snapshot, new_rows: int) -> bool:
+        """Whether the index is large, and mostly as it was, so that the background may tidy it."""
+        live = state.id_map.live
+        return live * self.space.dim >= LARGE_VALUES and 8 * new_rows <= live
+
     def _tidied(self, state: Snapshot, written: int) -> Snapshot:
         """A small write to a large index does not wait for a pass over its vectors."""
         if state.wasteful or is_outgrown(state):
-            live = state.id_map.live
-            if live * self.space.dim < LARGE_VALUES or 8 * written > live:
+            if not self._can_wait(state, written):
                 self._upkeep.abandon()
                 return tidied(state)
             self._upkeep.begin()

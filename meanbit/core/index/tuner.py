@@ -90,6 +90,8 @@ def keeping_raise(retuned: State, other: Rows) -> State:
     """Tuning again knows nothing of the rows that raised the usual effort, so that is kept."""
     if not (retuned.tuning and other.tuning and other.tuning.raised):
         return retuned
+    if retuned.tuning.rows == other.tuning.rows:  # It was not tuned again after all.
+        return replace(retuned, tuning=other.tuning)
     return replace(retuned, tuning=_at_least(retuned.tuning, other.effort(other.tuning.k)))
 
 

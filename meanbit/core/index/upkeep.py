@@ -1,4 +1,4 @@
-"""Tuning and compacting a large index in the background, while writes and searches go on."""
+"""Tuning, compacting and sorting a large index in the background, while it is in use."""
 
 import logging
 import time
@@ -49,7 +49,7 @@ class Upkeep:
     def _tidy(self, index: "Index") -> None:
         with index._writing:
             began, self._is_wanted = index._state, True
-        done, renumbered = tidied(began), began.wasteful
+        done, renumbered = tidied(began).settled(), began.wasteful
         for turns_left in reversed(range(_ROUNDS)):
             with index._writing:
                 if not self._is_wanted:
