@@ -8,9 +8,8 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/has-demo
 	$(BIN)/meanbit demo
 
-# Tests wait on servers and child processes, so a third worker pays even on two cores.
 test: .venv/has-all,dev
-	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 3 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/has-all,dev
 	$(BIN)/ruff check .

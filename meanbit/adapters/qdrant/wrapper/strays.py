@@ -78,8 +78,10 @@ class Strays:
 
     async def _find(self) -> models.Filter | None:
         context, setup, ours = self.context, self.setup, self.ours
-        if context.api.is_local or setup.limits.require_tenant_filter:
+        if setup.limits.require_tenant_filter:
             return ours.lacking
+        if context.api.is_local:  # Its filters are slow, so a batch looks once.
+            return ours.lacking if self.searches <= 1 or await self._listed(ours.lacking) else None
         lookout, began = lookout_of(context, setup, ours), time.monotonic()
         if lookout.setup is setup and began < lookout.next_check and not self._wrote_some:
             return lookout.strays
